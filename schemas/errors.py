@@ -1,0 +1,72 @@
+"""Exceptions. They are for misuse and broken storage: a run that goes wrong returns a result instead."""
+
+from typing import Literal
+
+from pydantic import ValidationError
+
+OptionPath = tuple[str | int, ...]
+ToolErrorKind = Literal["not_found", "not_allowed", "error"]
+
+
+class TierrouteError(Exception):
+    """The base of every exception that tierroute raises."""
+
+
+class WorkflowError(TierrouteError):
+    """A workflow cannot be built as written.
+
+    `option` is the path to the fault within `step`, or within the workflow when no step is named.
+    `location` is `file:line`, when the workflow came from a file.
+    """
+
+    def __init__(self, problem: str, *, step: str | None = None, option: OptionPath = ()) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.step = step
+        self.option = option
+        self.location: str | None = None
+
+    def __str__(self) -> str:
+        parts = [self.location, self.step and f"step {self.step!r}", self.problem]
+        return ": ".join(part for part in parts if part)
+
+
+class InputError(TierrouteError):
+    """What was passed to a run cannot be used. Nothing was sent or stored."""
+
+
+class MissingKeyError(TierrouteError):
+    """No client was given, and the anthropic SDK found no credentials."""
+
+
+class UnknownRunError(TierrouteError):
+    """The store has no run with this id."""
+
+
+class RunBusyError(TierrouteError):
+    """Another worker is driving this run."""
+
+
+class RunFailedError(TierrouteError):
+    """`unwrap()` was called on a result that is not a success."""
+
+
+class Reject(TierrouteError):
+    """Raise this in a `Function` to end its step with `error_rejected`. The next model sees the reason."""
+
+
+class ToolError(TierrouteError):
+    """Raise this in a tool to tell the model why the call had no effect."""
+
+    def __init__(self, message: str, *, kind: ToolErrorKind = "error") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+def summarize(error: ValidationError) -> str:
+    """Put pydantic's complaints on one line, without the input, which may be large or private."""
+    complaints = [
+        ": ".join(filter(None, [".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")]))
+        for item in error.errors(include_url=False)
+    ]
+    return "; ".join(complaints[:10])

@@ -1,0 +1,115 @@
+"""Prices, limits and capabilities of Claude models: one dated table. docs/models.md gives the sources."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from functools import cache
+from typing import Any, Literal, get_args
+
+from pydantic import PositiveInt
+
+from tierroute.schemas.spec import Dollars, Spec
+
+AS_OF = date(2026, 12, 25)
+REGIONAL_MULTIPLIER = Decimal("1.1")
+WEB_SEARCH_USD = Decimal("0.01")
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+ALL_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prices(Spec):
+    """US dollars per million tokens."""
+
+    input: Dollars
+    output: Dollars
+    cache_read: Dollars
+    cache_write_5m: Dollars
+    cache_write_1h: Dollars
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Spec):
+    """One row of the model table. Pass your own to `Router(model_table=...)` to add or replace a row."""
+
+    id: str
+    prices: Prices
+    aliases: Sequence[str] = ()
+    context_window: PositiveInt = 1_000_000
+    max_output_tokens: PositiveInt = 128_000
+    efforts: Sequence[Effort] = ALL_EFFORTS
+    long_prompt_prices: Prices | None = None
+    """Replace `prices` for the whole request once its prompt, cached tokens included, passes `long_prompt_tokens`."""
+    long_prompt_tokens: PositiveInt = 100_000
+
+    def prices_at(self, prompt_tokens: int) -> Prices:
+        if self.long_prompt_prices and prompt_tokens > self.long_prompt_tokens:
+            return self.long_prompt_prices
+        return self.prices
+
+
+def _prices(input: float, output: float, read: float, write_5m: float, write_1h: float) -> Prices:
+    return Prices(input=input, output=output, cache_read=read, cache_write_5m=write_5m, cache_write_1h=write_1h)
+
+
+@cache
+def built_in_models() -> tuple[Model, ...]:
+    def row(name: str, *prices: float, **traits: Any) -> Model:
+        return Model(id=f"claude-{name}", prices=_prices(*prices), **traits)
+
+    small = {"context_window": 200_000, "max_output_tokens": 64_000}
+    no_xhigh = ("low", "medium", "high", "max")
+    long_haiku = _prices(0.50, 2.50, 0.05, 0.625, 1)
+    return (
+        # name, input, output, cache read, 5-minute write, 1-hour write
+        row("haiku-5-5", 0.10, 0.50, 0.01, 0.125, 0.20, aliases=["haiku"], long_prompt_prices=long_haiku),
+        row("haiku-4-5", 1, 5, 0.10, 1.25, 2, efforts=(), **small),
+        row("sonnet-5-6", 2, 10, 0.10, 2.50, 4),
+        row("sonnet-5-5", 2, 10, 0.10, 2.50, 4, aliases=["sonnet"]),
+        row("sonnet-5", 2, 10, 0.20, 2.50, 4),
+        row("sonnet-4-6", 3, 15, 0.30, 3.75, 6, efforts=no_xhigh),
+        row("sonnet-4-5", 3, 15, 0.30, 3.75, 6, efforts=(), **small),
+        row("opus-5-6", 4, 20, 0.20, 5, 8),
+        row("opus-5-5", 4, 20, 0.20, 5, 8, aliases=["opus"]),
+        row("opus-5", 5, 25, 0.50, 6.25, 10),
+        row("opus-4-8", 5, 25, 0.50, 6.25, 10),
+        row("opus-4-7", 5, 25, 0.50, 6.25, 10),
+        row("opus-4-6", 5, 25, 0.50, 6.25, 10, efforts=no_xhigh),
+        row("opus-4-5", 5, 25, 0.50, 6.25, 10, efforts=("low", "medium", "high"), **small),
+        row("fable-5-2", 8, 40, 0.20, 10, 16),
+        row("fable-5-1", 10, 50, 0.25, 12.50, 20),
+        row("fable-5", 10, 50, 1, 12.50, 20),
+        row("mythos-5-2", 8, 40, 0.20, 10, 16),
+        row("mythos-5-1", 10, 50, 0.25, 12.50, 20),
+        row("mythos-5", 10, 50, 1, 12.50, 20),
+    )
+
+
+# claude-haiku-4-5-20251001 (dated), claude-haiku-4-5@20251001 (Vertex), eu.anthropic.claude-opus-4-6-v1:0 (Bedrock)
+_DECORATED_ID = re.compile(r"(?:(?:[a-z-]+\.)?anthropic\.)?(?P<base>.+?)(?:[-@]\d{8})?(?:-v\d+(?::\d+)?)?")
+
+
+class ModelTable:
+    """The built-in rows, overlaid with the user's."""
+
+    def __init__(self, extra: Iterable[Model] = ()) -> None:
+        models = (*built_in_models(), *extra)
+        self._rows = {model.id: model for model in models}
+        self._aliases = {alias: model.id for model in models for alias in model.aliases}
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._aliases, *self._rows]
+
+    def wire_id(self, name: str) -> str:
+        """The id to send: an alias is resolved, and anything else goes as written."""
+        return self._aliases.get(name, name)
+
+    def find(self, name: str) -> Model | None:
+        """The row for an alias or for a plain, dated or cloud id."""
+        model_id = self.wire_id(name)
+        decorated = _DECORATED_ID.fullmatch(model_id)
+        return self._rows.get(model_id) or (self._rows.get(decorated["base"]) if decorated else None)

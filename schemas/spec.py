@@ -1,0 +1,50 @@
+"""The base of everything that a user writes to configure a workflow."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable
+from decimal import Decimal
+from functools import cache
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import ConfigDict, GetPydanticSchema, TypeAdapter, ValidationError
+from pydantic_core import core_schema
+
+from tierroute.schemas.errors import WorkflowError, summarize
+
+# Type checkers let callers write 0.05. What is stored is always a Decimal.
+Dollars = Annotated[Decimal | float, GetPydanticSchema(lambda *_: core_schema.decimal_schema(ge=Decimal(0)))]
+
+
+def exact(amount: Dollars) -> Decimal:
+    return amount if isinstance(amount, Decimal) else Decimal(str(amount))
+
+
+class Spec:
+    """Makes a frozen dataclass check its fields when it is built, and report faults as `WorkflowError`."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    def __post_init__(self) -> None:
+        for name, adapter in _field_adapters(type(self)).items():
+            try:
+                object.__setattr__(self, name, adapter.validate_python(getattr(self, name)))
+            except ValidationError as error:
+                raise self.fault(f"{name}: {summarize(error)}", name) from None
+
+    def fault(self, problem: str, *option: str | int) -> WorkflowError:
+        return WorkflowError(f"{type(self).__name__}: {problem}", option=option)
+
+
+@cache
+def _field_adapters(spec: Any) -> dict[str, TypeAdapter[Any]]:
+    hints = get_type_hints(spec, include_extras=True)
+    return {field.name: TypeAdapter(hints[field.name]) for field in dataclasses.fields(spec) if field.init}
+
+
+def suggest(wrong: object, known: Iterable[object]) -> str:
+    """Finish an error message with the nearest known name, or else with all of them."""
+    names = [str(name) for name in known]
+    if nearest := difflib.get_close_matches(str(wrong), names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(names)}" if names else "there are none"

@@ -1,0 +1,1 @@
+"""Route work across Claude models under hard budgets."""

@@ -1,0 +1,30 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+RECORDINGS = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def no_credentials(monkeypatch, tmp_path):
+    """No test may find a real key, profile, endpoint or proxy. pytest-socket refuses anything off loopback."""
+    for name in list(os.environ):
+        if name.startswith(("ANTHROPIC_", "AWS_", "GOOGLE_", "CLOUD_ML_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(tmp_path / "no-profiles"))
+
+
+@pytest.fixture(scope="session")
+def recorded():
+    """Read a file of public recordings, which live beside the checkout. Without it, skip; in CI, fail."""
+
+    def read(name):
+        path = RECORDINGS / name
+        if not path.exists():
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the recordings are absent: {name}")
+        text = path.read_text(encoding="utf-8")
+        return [json.loads(line) for line in text.split("\n") if line] if path.suffix == ".jsonl" else text
+
+    return read
