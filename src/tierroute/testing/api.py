@@ -1,0 +1,169 @@
+"""The simulated service: it takes a request's bytes, keeps the books and decides on a response. It does no I/O."""
+
+import json
+import logging
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+
+from tierroute.schemas.models import ModelTable
+from tierroute.testing.billing import price
+from tierroute.testing.blocks import Json
+from tierroute.testing.cache import PromptCache
+from tierroute.testing.conversation_rules import ending
+from tierroute.testing.errors import Rejected
+from tierroute.testing.events import events_of, first_half
+from tierroute.testing.generation import generate
+from tierroute.testing.placeholders import placeholder
+from tierroute.testing.request import Request
+from tierroute.testing.responses import (
+    Response,
+    error_response,
+    final_error,
+    json_response,
+    script_failure,
+    stream_response,
+)
+from tierroute.testing.script import Fault, Reply, ScriptItem, as_reply, resolve
+from tierroute.testing.validation import Accepted, validate
+
+logger = logging.getLogger("tierroute.testing")
+
+_RESUMABLE = ("pause_turn", "compaction")
+
+
+class Api:
+    def __init__(
+        self,
+        script: Iterable[ScriptItem],
+        *,
+        respond: ScriptItem | None,
+        latency: float,
+        count_tokens: bool,
+        inference_geo: str | None,
+        models: ModelTable,
+    ) -> None:
+        self.latency = latency
+        self.requests: list[Request] = []
+        self.counted: list[Request] = []
+        self.rejected: list[str] = []
+        self.bill = Decimal(0)
+        self.peak_in_flight = 0
+        self._script = deque(script)
+        self._respond = respond
+        self._counts_tokens = count_tokens
+        self._inference_geo = inference_geo
+        self._models = models
+        self._cache = PromptCache(latency)
+        self._pauses: set[bytes] = set()
+        self._in_flight = 0
+        # Never held while a script's callable runs, which may block or call the simulator itself.
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def exchange(self, method: str, path: str, content: bytes, *, beta: bool) -> Iterator[Response]:
+        """Answer one HTTP request. It is in flight until the block ends."""
+        route = path.partition("?")[0] if method == "POST" else ""
+        if route.endswith("/v1/messages"):
+            with self._flight():
+                yield self._create(_parse(content), beta=beta)
+        elif route.endswith("/v1/messages/count_tokens"):
+            yield self._count(_parse(content), beta=beta)
+        else:
+            yield final_error(f"The simulator does not serve {method} {path}", 404)
+
+    @contextmanager
+    def _flight(self) -> Iterator[None]:
+        with self._lock:
+            self._in_flight += 1
+            self.peak_in_flight = max(self.peak_in_flight, self._in_flight)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._in_flight -= 1
+
+    def _count(self, request: Request, *, beta: bool) -> Response:
+        self.counted.append(request)
+        if not self._counts_tokens:
+            return final_error("This simulator does not count tokens", 404)
+        try:
+            accepted = validate(request, self._models, self._pauses, beta=beta, counting=True)
+        except Rejected as rejection:
+            return self._reject(rejection)
+        return json_response({"input_tokens": accepted.prompt.tokens})
+
+    def _create(self, request: Request, *, beta: bool) -> Response:
+        with self._lock:  # One step, so that `requests` is in the order that the script was used.
+            self.requests.append(request)
+            number = len(self.requests)
+            try:
+                accepted = validate(request, self._models, self._pauses, beta=beta, counting=False)
+            except Rejected as rejection:
+                return self._reject(rejection)
+            item = self._script.popleft() if self._script else self._respond
+        if item is None:
+            return final_error(f"The simulator's script ran out at request {number}. Add a reply, or pass respond=.")
+        try:
+            return self._play(resolve(item, request), accepted)
+        except Exception as error:
+            logger.exception("The simulator's script failed at request %d", number)
+            return script_failure(error)
+
+    def _reject(self, rejection: Rejected) -> Response:
+        self.rejected.append(str(rejection))
+        return final_error(str(rejection), rejection.status)
+
+    def _play(self, item: Reply | Fault, accepted: Accepted) -> Response:
+        if isinstance(item, Fault):
+            return self._play_fault(item, accepted)
+        message = self._generate(item, accepted)
+        response = stream_response(events_of(message)) if accepted.request.stream else json_response(message)
+        self._charge(message, accepted)
+        if message["stop_reason"] in _RESUMABLE:
+            self._pauses.add(ending(message["content"]))
+        return response
+
+    def _play_fault(self, fault: Fault, accepted: Accepted) -> Response:
+        request = accepted.request
+        if fault.kind == "status" or (fault.kind == "mid_stream" and not request.stream):
+            return error_response(fault.code, fault.body, fault.headers)
+        message = self._generate(placeholder(request) if fault.reply is None else as_reply(fault.reply), accepted)
+        if request.stream and fault.kind in ("mid_stream", "cut_stream"):
+            self._charge(_with_half_the_output(message), accepted)
+            error_event = [fault.body] if fault.kind == "mid_stream" else []
+            return stream_response(first_half(events_of(message)) + error_event)
+        self._charge(message, accepted)
+        if request.stream and fault.kind == "hang":
+            return stream_response(first_half(events_of(message)), "hang")
+        return Response(ending=fault.kind if fault.kind in ("hang", "timeout") else "disconnect")
+
+    def _generate(self, reply: Reply, accepted: Accepted) -> Json:
+        body, traits = accepted.request.body, accepted.traits
+        with self._lock:
+            usage = self._cache.use(accepted.prompt, accepted.breakpoints, traits.min_cached_tokens)
+        region = body.get("inference_geo") or self._inference_geo or "global"
+        usage |= {"service_tier": "standard", "inference_geo": region if traits.regional_pricing else "not_available"}
+        if body.get("speed"):
+            usage["speed"] = body["speed"]
+        return generate(reply, accepted, usage)
+
+    def _charge(self, message: Json, accepted: Accepted) -> None:
+        with self._lock:
+            self.bill += price(message, accepted.model)
+
+
+def _parse(content: bytes) -> Request:
+    """Anything but a JSON object reads as an empty one, which validation rejects."""
+    try:
+        body = json.loads(content)
+    except ValueError:
+        body = None
+    return Request(body if isinstance(body, dict) else {})
+
+
+def _with_half_the_output(message: Json) -> Json:
+    usage = message["usage"]
+    return {**message, "usage": {**usage, "output_tokens": ((usage.get("output_tokens") or 0) + 1) // 2}}

@@ -1,0 +1,88 @@
+"""Turns a scripted reply into the message that the API would send: with thinking, within limits, with usage."""
+
+from tierroute.testing.blocks import THINKING_TYPES, Json, new_id, text_block
+from tierroute.testing.option_rules import will_think
+from tierroute.testing.script import Reply
+from tierroute.testing.signatures import sign
+from tierroute.testing.tokens import clip_text, count_block, count_blocks
+from tierroute.testing.validation import Accepted
+
+_USUAL_THINKING_TOKENS = 16
+
+
+def generate(reply: Reply, accepted: Accepted, input_usage: Json) -> Json:
+    content = reply.blocks()
+    thinks = _thinks(reply, content, accepted)
+    needed = _tokens_needed(reply, content, thinks=thinks)
+    limit, reason_at_limit = _output_limit(accepted)
+    is_cut = needed > limit
+    if is_cut:
+        content = _cut(content, share=limit / needed, limit=limit)
+    output_tokens = min(needed, limit)
+    hidden = output_tokens - count_blocks(content)
+    if thinks and limit:
+        content.insert(0, sign(prefix=accepted.prompt.fingerprint, earlier=accepted.prompt.thoughts, tokens=hidden))
+    usage = input_usage | _output_usage(content, output_tokens, hidden if thinks else 0)
+    return {
+        "id": new_id("msg"),
+        "type": "message",
+        "role": "assistant",
+        "model": accepted.request.model,
+        "content": content,
+        "stop_reason": reason_at_limit if is_cut else reply.stop_reason,
+        "stop_details": None if is_cut else reply.stop_details,
+        "stop_sequence": None,
+        "usage": usage if reply.usage is None else reply.usage,
+    }
+
+
+def _thinks(reply: Reply, content: list[Json], accepted: Accepted) -> bool:
+    brings_its_own = any(block.get("type") in THINKING_TYPES for block in content)
+    wanted = reply.thinking and bool(content) and not brings_its_own
+    return wanted and will_think(accepted.request.body, accepted.traits)
+
+
+def _tokens_needed(reply: Reply, content: list[Json], *, thinks: bool) -> int:
+    visible = count_blocks(content)
+    if reply.output_tokens is not None:
+        return max(visible, reply.output_tokens)
+    return visible + (_USUAL_THINKING_TOKENS if thinks else 0)
+
+
+def _output_limit(accepted: Accepted) -> tuple[int, str]:
+    room = accepted.model.context_window - accepted.prompt.tokens
+    if room < accepted.request.max_tokens:
+        return room, "model_context_window_exceeded"
+    return accepted.request.max_tokens, "max_tokens"
+
+
+def _cut(content: list[Json], *, share: float, limit: int) -> list[Json]:
+    """Keep `share` of the content. Thinking shrinks alike, so that a caller still has a fragment to mishandle."""
+    room = max(1, int(count_blocks(content) * share))
+    kept = []
+    for block in content:
+        if count_block(block) > room:
+            kept += _fragment(block, room)
+            break
+        kept.append(block)
+        room -= count_block(block)
+    return kept if count_blocks(kept) <= limit else kept[:-1]
+
+
+def _fragment(block: Json, room: int) -> list[Json]:
+    if block.get("type") == "text":
+        text = clip_text(block["text"], room)
+        return [text_block(text)] if text else []
+    if block.get("type") == "tool_use":
+        call = {**block, "input": dict(block["input"])}
+        while call["input"] and count_block(call) > room:
+            call["input"].popitem()
+        return [call]
+    return []
+
+
+def _output_usage(content: list[Json], output_tokens: int, thinking_tokens: int) -> Json:
+    usage: Json = {"output_tokens": output_tokens, "output_tokens_details": {"thinking_tokens": thinking_tokens}}
+    if calls := [block.get("name") for block in content if block.get("type") == "server_tool_use"]:
+        usage["server_tool_use"] = {f"{name}_requests": calls.count(name) for name in ("web_search", "web_fetch")}
+    return usage

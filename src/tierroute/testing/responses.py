@@ -1,0 +1,53 @@
+"""What goes back over the wire, described so that any transport can play it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tierroute.testing.blocks import Json, new_id
+from tierroute.testing.errors import error_body, error_type
+from tierroute.testing.events import encode
+
+Ending = Literal["complete", "disconnect", "timeout", "hang"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Response:
+    status: int | None = None
+    """None when the ending comes before any header."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytes = b""
+    ending: Ending = "complete"
+
+    @property
+    def is_stream(self) -> bool:
+        return self.headers.get("content-type") == "text/event-stream"
+
+
+def json_response(body: Json) -> Response:
+    return Response(status=200, headers=_headers("application/json"), body=json.dumps(body).encode())
+
+
+def stream_response(events: Sequence[Json], ending: Ending = "complete") -> Response:
+    body = b"".join(map(encode, events))
+    return Response(status=200, headers=_headers("text/event-stream"), body=body, ending=ending)
+
+
+def error_response(status: int, body: Json, extra_headers: Mapping[str, str]) -> Response:
+    headers = _headers("application/json") | {name.lower(): value for name, value in extra_headers.items()}
+    text = json.dumps({**body, "request_id": headers["request-id"]})
+    return Response(status=status, headers=headers, body=text.encode())
+
+
+def final_error(message: str, status: int = 400) -> Response:
+    """An error that no client should retry."""
+    return error_response(status, error_body(error_type(status), message), {"x-should-retry": "false"})
+
+
+def script_failure(error: BaseException) -> Response:
+    return final_error(f"The simulator's script raised {type(error).__name__}: {error}")
+
+
+def _headers(content_type: str) -> dict[str, str]:
+    return {"content-type": content_type, "request-id": new_id("req"), "tierroute-simulated": "true"}
