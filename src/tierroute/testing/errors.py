@@ -1,7 +1,5 @@
 """The API's error responses."""
 
-from collections.abc import Mapping
-
 from tierroute.testing.blocks import Json
 
 ERROR_TYPES = {
@@ -37,5 +35,5 @@ def status_of(kind: str) -> int:
 
 
 def error_body(kind: str, message: str, error_code: str | None = None) -> Json:
-    details: Mapping[str, Json] = {"details": {"error_code": error_code}} if error_code else {}
+    details = {"details": {"error_code": error_code}} if error_code else {}
     return {"type": "error", "error": {"type": kind, "message": message, **details}}
