@@ -104,6 +104,10 @@ class ModelTable:
     def names(self) -> list[str]:
         return [*self._aliases, *self._rows]
 
+    @property
+    def dearest(self) -> Model:
+        return max(self._rows.values(), key=lambda model: model.prices.output)
+
     def wire_id(self, name: str) -> str:
         """The id to send: an alias is resolved, and anything else goes as written."""
         return self._aliases.get(name, name)
@@ -113,3 +117,9 @@ class ModelTable:
         model_id = self.wire_id(name)
         decorated = _DECORATED_ID.fullmatch(model_id)
         return self._rows.get(model_id) or (self._rows.get(decorated["base"]) if decorated else None)
+
+
+def is_regional(model_id: str) -> bool:
+    """Whether this is a Bedrock id for one geography, such as `eu.anthropic.claude-opus-5-5`, which costs more."""
+    geography, found, _ = model_id.partition(".anthropic.")
+    return bool(found) and geography != "global"

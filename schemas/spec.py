@@ -7,13 +7,14 @@ from decimal import Decimal
 from functools import cache
 from typing import Annotated, Any, get_type_hints
 
-from pydantic import ConfigDict, GetPydanticSchema, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, GetPydanticSchema, TypeAdapter, ValidationError
 from pydantic_core import core_schema
 
 from tierroute.schemas.errors import WorkflowError, summarize
 
 # Type checkers let callers write 0.05. What is stored is always a Decimal.
 Dollars = Annotated[Decimal | float, GetPydanticSchema(lambda *_: core_schema.decimal_schema(ge=Decimal(0)))]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 def exact(amount: Dollars) -> Decimal:
@@ -26,7 +27,8 @@ class Spec:
     __pydantic_config__ = ConfigDict(extra="forbid")
 
     def __post_init__(self) -> None:
-        for name, adapter in _field_adapters(type(self)).items():
+        spec: type = type(self)
+        for name, adapter in _field_adapters(spec).items():
             try:
                 object.__setattr__(self, name, adapter.validate_python(getattr(self, name)))
             except ValidationError as error:

@@ -1,0 +1,54 @@
+"""How steps point at each other, and at each other's outputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, get_args
+
+from pydantic import PositiveInt
+
+from tierroute.schemas.results import ErrorSubtype
+from tierroute.schemas.spec import Spec, suggest
+
+ERROR_SUBTYPES: tuple[str, ...] = get_args(ErrorSubtype)
+
+
+@dataclass(frozen=True)
+class Edge(Spec):
+    """A way from one step to the step named `to`. A step's first matching edge wins.
+
+    `when` maps a field (`action`, `triage.action`, `facts.price`) to a value, a list of values, or comparisons such
+    as `{"gt": 400}`. `on` makes this an edge for errors: a subtype, a list, or `"error"` for any.
+    `max_visits` is how often one run may take this edge.
+    """
+
+    to: str
+    _: KW_ONLY
+    when: Mapping[str, Any] | None = None
+    on: str | Sequence[str] = ()
+    max_visits: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        known = ("error", *ERROR_SUBTYPES)
+        for subtype in self.errors:
+            if subtype not in known:
+                raise self.fault(f"on: {subtype!r} is not an error subtype; {suggest(subtype, known)}", "on")
+
+    @property
+    def errors(self) -> Sequence[str]:
+        return [self.on] if isinstance(self.on, str) else self.on
+
+    @property
+    def tests(self) -> Mapping[str, Any]:
+        return self.when or {}
+
+
+@dataclass(frozen=True)
+class Ref(Spec):
+    """A value that is looked up when its step runs.
+
+    The path starts with a step's name, `previous`, `facts`, `message` or `error`, and goes on through fields:
+    `Ref("parse.order_id")`.
+    """
+
+    path: str

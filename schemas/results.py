@@ -1,0 +1,169 @@
+"""What a run returns: a success, a pause or a failure, told apart by `subtype`."""
+
+from decimal import Decimal
+from typing import Annotated, Any, Generic, Literal, NoReturn
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer
+from typing_extensions import TypeAliasType, TypeVar
+
+from tierroute.schemas.errors import RunFailedError
+
+OutputT = TypeVar("OutputT", default=Any)
+Cost = Annotated[Decimal, PlainSerializer(float, when_used="json")]
+Verdict = Literal["upheld", "replaced", "sent_back"]
+ErrorSubtype = Literal[
+    "error_max_turns",
+    "error_max_budget_usd",
+    "error_max_budget_tokens",
+    "error_quota",
+    "error_timeout",
+    "error_refusal",
+    "error_truncated",
+    "error_max_structured_output_retries",
+    "error_rejected",
+    "error_tool",
+    "error_api",
+    "error_during_execution",
+]
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Usage(Value):
+    """What the API reported, under its own names. `input_tokens` leaves out cached tokens."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_input_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+    web_search_requests: int = 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.input_tokens + self.cache_read_input_tokens + self.cache_creation_input_tokens
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: count + getattr(other, name) for name, count in self})
+
+
+class ReceiptLine(Value):
+    """What one step spent on one model.
+
+    `cost_usd` includes `unconfirmed_usd`: the full reservations of attempts whose bill is unknown.
+    """
+
+    step: str
+    model: str
+    calls: int
+    usage: Usage
+    cost_usd: Cost
+    unconfirmed_calls: int
+    unconfirmed_usd: Cost
+
+
+class EdgeTaken(Value):
+    """Where a run went after one visit to a step, and why. `to` is `None` where it ended."""
+
+    step: str
+    to: str | None
+    why: str
+
+
+class Judgement(Value):
+    """What one visit to a `Review` made of its draft."""
+
+    step: str
+    verdict: Verdict
+    feedback: str
+
+
+class ToolCall(Value):
+    id: str
+    name: str
+    arguments: Any
+
+
+class Write(Value):
+    """A tool that writes was started."""
+
+    step: str
+    call: ToolCall
+    status: Literal["done", "failed", "in_doubt"]
+    result: Any = None
+
+
+class Pending(Value):
+    """Something that a paused run waits for. A question has `question`; the other kinds have `call`."""
+
+    id: str
+    kind: Literal["approval", "question", "in_doubt"]
+    step: str
+    call: ToolCall | None = None
+    question: str | None = None
+
+
+class StepError(Value):
+    """Why a step failed. `stop_details` holds what the API said about a refusal."""
+
+    subtype: ErrorSubtype
+    reason: str
+    step: str
+    stop_reason: str | None = None
+    stop_details: dict[str, Any] | None = None
+    retryable: bool = False
+
+
+class RunSummary(Value):
+    """What every result carries. `simulated` is true when a simulator answered in place of Claude."""
+
+    run_id: str
+    path: list[str]
+    edges: list[EdgeTaken]
+    outputs: dict[str, Any]
+    facts: dict[str, Any]
+    reviews: list[Judgement]
+    writes: list[Write]
+    recovered: list[StepError]
+    cost_usd: Cost
+    usage: Usage
+    turns: int
+    receipt: list[ReceiptLine]
+    simulated: bool
+
+
+class Success(RunSummary, Generic[OutputT]):
+    """The run ended with a finished, valid answer."""
+
+    subtype: Literal["success"] = "success"
+    output: OutputT
+
+    def unwrap(self) -> OutputT:
+        return self.output
+
+
+class Paused(RunSummary):
+    """The run waits for people. `Router.resume` takes their answers."""
+
+    subtype: Literal["paused"] = "paused"
+    pending: list[Pending]
+
+    def unwrap(self) -> NoReturn:
+        waits = ", ".join(f"{item.kind} {item.id}" for item in self.pending)
+        raise RunFailedError(f"run {self.run_id} is paused: {waits}")
+
+
+class Failure(StepError, RunSummary):
+    """The run ended without an answer. If `retryable`, resuming it tries the failed step again."""
+
+    def unwrap(self) -> NoReturn:
+        raise RunFailedError(f"run {self.run_id} ended with {self.subtype} in step {self.step!r}: {self.reason}")
+
+
+# A plain alias could not be subscripted, because pydantic makes `Success[OutputT]` just `Success`.
+Result = TypeAliasType("Result", "Success[OutputT] | Paused | Failure", type_params=(OutputT,))
