@@ -1,0 +1,123 @@
+"""The stop-reason loop. Every model step is a use of it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tierroute.schemas.journal import CallAnswered, MessageAdded, ToolFinished
+from tierroute.schemas.messages import Block
+from tierroute.steps.effects import Effects
+from tierroute.steps.metering import Room
+from tierroute.steps.notes import note
+from tierroute.steps.outcomes import StepFailed
+from tierroute.steps.outputs import InvalidOutput, OutputType
+from tierroute.steps.plain import digest, texts_of
+from tierroute.steps.stop import Verb, calls_in, verb_for
+
+MAX_TURNS_WITHOUT_PROGRESS = 3
+
+
+async def converse(effects: Effects, answer: OutputType, *, room: Room, max_repairs: int) -> Any:
+    """Call the model until it gives a valid answer. A turn that is not kept here is discarded."""
+    talk = _Talk(effects, room, max_repairs)
+    turn = 0
+    while True:
+        turn += 1
+        reply = await talk.call_model(turn)
+        match verb_for(reply):
+            case Verb.RUN_TOOLS:
+                talk.keep(reply, uses_tools=True)
+                talk.give_results(turn, await effects.run_tools(turn, calls_in(reply)))
+            case Verb.FINISH:
+                talk.keep(reply)
+                try:
+                    return answer.read(texts_of(reply.content))
+                except InvalidOutput as problem:
+                    talk.ask_for_repair(turn, str(problem))
+            case Verb.RESUME:
+                talk.keep(reply, uses_tools=True)
+            case Verb.REPAIR:
+                talk.ask_for_repair(turn, f"the reply was malformed (stop reason {reply.stop_reason})")
+            case Verb.RETRY_WITH_MORE_ROOM:
+                talk.make_more_room(turn)
+            case Verb.FAIL_TRUNCATED:
+                raise StepFailed("error_truncated", "the model's context window is full")
+            case Verb.FAIL_REFUSED:
+                raise StepFailed("error_refusal", _refusal(reply), bars_models=True)
+            case _:
+                raise StepFailed("error_during_execution", f"the model stopped for the reason {reply.stop_reason!r}")
+
+
+class _Talk:
+    """The counters of one visit. A replay of the visit builds them up again."""
+
+    def __init__(self, effects: Effects, room: Room, max_repairs: int) -> None:
+        self._effects = effects
+        self._state = effects.state
+        self._room = room
+        self._max_repairs = max_repairs
+        self._repairs = 0
+        self._cut_off_at: int | None = None
+        self._seen: set[str] = set()
+        self._turns_without_progress = 0
+
+    async def call_model(self, turn: int) -> CallAnswered:
+        cut_off_at, self._cut_off_at = self._cut_off_at, None
+        room = Room(self._room.wanted, least=cut_off_at * 5 // 4 + 1) if cut_off_at else self._room
+        try:
+            return await self._effects.call_model(turn, room)
+        except StepFailed as failure:
+            never_sent = turn not in self._state.visit.attempts
+            if cut_off_at and never_sent and failure.subtype not in ("error_timeout", "error_api"):
+                reason = f"the reply was cut off at {cut_off_at:,} tokens, and there is no more room: {failure.reason}"
+                raise StepFailed("error_truncated", reason, bars_models=failure.bars_models) from None
+            raise
+
+    def make_more_room(self, turn: int) -> None:
+        self._cut_off_at = self._state.visit.attempts[turn].reserved.max_tokens
+        self._room = Room(max(2 * self._cut_off_at, self._room.wanted, 1024), self._room.least)
+
+    def keep(self, reply: CallAnswered, *, uses_tools: bool = False) -> None:
+        if (reply.turn, "assistant") in self._state.visit.messages:
+            return
+        if uses_tools:
+            for account in self._effects.accounts():
+                account.require_turn()
+        if not all(map(_says_nothing, reply.content)):
+            added = MessageAdded(turn=reply.turn, role="assistant", parts=[reply.position], uses_tools=uses_tools)
+            self._effects.record(added)
+        elif uses_tools:
+            self.ask_for_repair(reply.turn, "the reply was empty")
+
+    def give_results(self, turn: int, results: Sequence[ToolFinished]) -> None:
+        self._say(turn, [result.position for result in results])
+        exchanges = {digest(result.call.name, result.call.arguments, result.content) for result in results}
+        self._turns_without_progress = self._turns_without_progress + 1 if exchanges <= self._seen else 0
+        self._seen |= exchanges
+        if self._turns_without_progress >= MAX_TURNS_WITHOUT_PROGRESS:
+            names = ", ".join(sorted({result.call.name for result in results}))
+            reason = f"no progress: the model keeps calling {names} with the same arguments and the same result"
+            raise StepFailed("error_during_execution", reason)
+
+    def ask_for_repair(self, turn: int, problem: str) -> None:
+        if self._repairs == self._max_repairs:
+            reason = f"no valid output after {self._repairs} repairs: {problem}"
+            raise StepFailed("error_max_structured_output_retries", reason)
+        self._repairs += 1
+        # After a paused turn the API takes no text, so the same request simply goes again.
+        if not self._state.conversations[self._state.visit.step].has_open_turn:
+            self._say(turn, [note("repair", f"Your last reply could not be used: {problem}. Answer again, in full.")])
+
+    def _say(self, turn: int, parts: list[Block | int]) -> None:
+        if (turn, "user") not in self._state.visit.messages:
+            self._effects.record(MessageAdded(turn=turn, role="user", parts=parts))
+
+
+def _says_nothing(block: Block) -> bool:
+    return block["type"] in ("thinking", "redacted_thinking") or (block["type"] == "text" and not block["text"].strip())
+
+
+def _refusal(reply: CallAnswered) -> str:
+    details = reply.stop_details or {}
+    return ": ".join(
+        str(part) for part in ("the model refused", details.get("category"), details.get("explanation")) if part
+    )

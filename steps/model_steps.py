@@ -1,0 +1,176 @@
+"""The steps that call a model: `Classify`, `Prompt` and `Loop`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from pydantic import InstanceOf, NonNegativeInt, PositiveInt
+
+from tierroute.schemas.journal import ConversationOpened, MessageAdded
+from tierroute.schemas.limits import Budget
+from tierroute.schemas.messages import Block
+from tierroute.schemas.models import Effort
+from tierroute.steps import briefing
+from tierroute.steps.conversation import CACHE_MARKER
+from tierroute.steps.effects import Effects
+from tierroute.steps.loop import converse
+from tierroute.steps.metering import Room
+from tierroute.steps.outcomes import Done, Output
+from tierroute.steps.outputs import OutputType
+from tierroute.steps.permissions import permission_for
+from tierroute.steps.plain import sendable, text_block
+from tierroute.steps.state import RunState
+from tierroute.steps.step import Step
+from tierroute.steps.tools import Tool
+from tierroute.steps.wire_schema import UnusableSchema
+
+DEFAULT_MAX_TOKENS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStep(Step):
+    """The options of every step that calls a model.
+
+    Attributes:
+        model: An alias (`haiku`, `sonnet`, `opus`), or an id from the model table.
+        prompt: The system prompt, literally.
+        output: Any type that pydantic can validate. Without one, the output is text.
+        budget: The ceiling on this step, over all its visits.
+        max_tokens: Room for a reply, thinking included: 4,096 by default. It shrinks to fit, and grows after a cut-off.
+        min_max_tokens: The floor under `max_tokens`. With less room than this, no call is made.
+        max_repairs: How often the model may be asked to mend an invalid output.
+        effort: How hard the model thinks, where it has that setting.
+        sees: The steps whose outputs it is shown; by default, all. It always sees the message and the replies.
+    """
+
+    continues_conversation: ClassVar[bool] = False
+
+    model: str
+    prompt: str | None = None
+    output: Any = None
+    budget: Budget | None = None
+    max_tokens: PositiveInt | None = None
+    min_max_tokens: PositiveInt = 1024
+    max_repairs: NonNegativeInt = 2
+    effort: Effort | None = None
+    sees: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            self.output_type.wire  # noqa: B018 (built now, so that a bad schema fails where it is written)
+        except UnusableSchema as error:
+            raise self.fault(f"output: {error}", "output") from None
+
+    @cached_property
+    def output_type(self) -> OutputType:
+        return OutputType(str if self.output is None else self.output)
+
+    @cached_property
+    def limits(self) -> Budget:
+        return (self.budget or Budget()).with_step_defaults()
+
+    @property
+    def room(self) -> Room:
+        wanted = self.max_tokens or max(DEFAULT_MAX_TOKENS, self.min_max_tokens)
+        return Room(wanted, least=min(self.min_max_tokens, wanted))
+
+    def identity(self) -> list[Any]:
+        return [*super().identity(), self.model, self.prompt, self.output_type.wire]
+
+    async def perform(self, effects: Effects) -> Done:
+        value = await self._ask_model(effects, self.output_type)
+        return Done(Output(value, self.output_type.dump(value), typed_by=self.name))
+
+    def settings(self, effects: Effects, answer: OutputType) -> dict[str, Any]:
+        """All of a request but its messages and `max_tokens`, in the one shape that every current model accepts."""
+        prompt, instructions = (self.prompt or "").strip(), effects.state.header.instructions
+        system = [text_block(sendable(self.prompt)) | CACHE_MARKER] if prompt else []
+        output_config = {
+            "effort": self.effort,
+            "format": answer.wire and {"type": "json_schema", "schema": answer.wire},
+        }
+        settings = {
+            "model": self.model,
+            "system": [*system, text_block(instructions)] if instructions else system,
+            "tools": self._tool_definitions(effects),
+            "output_config": {key: value for key, value in output_config.items() if value},
+        }
+        return {key: value for key, value in settings.items() if value}
+
+    async def _ask_model(self, effects: Effects, answer: OutputType) -> Any:
+        state = effects.state
+        if (0, "user") not in state.visit.messages:
+            conversation = state.conversations.get(self.name)
+            if self.continues_conversation and conversation and not conversation.has_open_turn:
+                parts = briefing.update(state, self.sees)
+            else:
+                effects.record(ConversationOpened(settings=self.settings(effects, answer)))
+                parts = self._opening(state)
+            effects.record(MessageAdded(turn=0, role="user", parts=parts))
+        return await converse(effects, answer, room=self.room, max_repairs=self.max_repairs)
+
+    def _opening(self, state: RunState) -> list[Block | int]:
+        return briefing.opening(state, self.sees)
+
+    def _tool_definitions(self, effects: Effects) -> list[Block]:
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classify(ModelStep):
+    """One call with structured output, on Haiku by default."""
+
+    kind = "classify"
+
+    model: str = "haiku"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.output_type.is_text:
+            raise self.fault("a classifier needs a structured `output`; for free text, use Prompt", "output")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt(ModelStep):
+    """One call, for text or structured output, on Sonnet by default: a link of a fixed chain."""
+
+    kind = "prompt"
+
+    model: str = "sonnet"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop(ModelStep):
+    """The tool loop, on Sonnet by default. Entered again, it goes on with its conversation and is told what is new.
+
+    `tools` takes functions made with `@tool`, and the definitions of server tools, which pass through as they are.
+    """
+
+    kind = "loop"
+    continues_conversation = True
+
+    model: str = "sonnet"
+    tools: Sequence[InstanceOf[Tool[..., Any]] | Mapping[str, Any]] = ()
+
+    def __post_init__(self) -> None:
+        for index, tool in enumerate(self.tools if isinstance(self.tools, list | tuple) else ()):
+            if not isinstance(tool, Tool) and not (
+                isinstance(tool, Mapping) and tool.get("type", "custom") != "custom"
+            ):
+                name = getattr(tool, "__name__", None) or repr(tool)
+                raise self.fault(f"tools: {name} is not a tool; make one with @tool(writes=...)", "tools", index)
+        super().__post_init__()
+        names = [tool.name if isinstance(tool, Tool) else tool.get("name") for tool in self.tools]
+        for index, name in enumerate(names):
+            if name and name in names[:index]:
+                raise self.fault(f"tools: two tools are named {name!r}", "tools", index)
+
+    @cached_property
+    def toolbox(self) -> dict[str, Tool[..., Any]]:
+        return {tool.name: tool for tool in self.tools if isinstance(tool, Tool)}
+
+    def _tool_definitions(self, effects: Effects) -> list[Block]:
+        own = [tool.definition for tool in self.toolbox.values() if permission_for(tool, effects.permissions) != "deny"]
+        return [*own, *(dict(tool) for tool in self.tools if not isinstance(tool, Tool))]

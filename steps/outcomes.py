@@ -1,0 +1,41 @@
+"""The three ways in which a visit to a step ends: with an output, with a failure, or waiting for a person."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tierroute.schemas.results import ErrorSubtype, Judgement, Pending
+
+
+@dataclass(frozen=True)
+class Output:
+    """A step's output as a Python value and as JSON data. `typed_by` names the step whose type links the two."""
+
+    value: Any
+    data: Any
+    typed_by: str | None = None
+
+
+@dataclass(frozen=True)
+class Done:
+    """`output` is `None` when a step passes on what came before it, and that was an error."""
+
+    output: Output | None
+    passed_on: bool = False
+    judgement: Judgement | None = None
+
+
+class StepFailed(Exception):
+    def __init__(
+        self, subtype: ErrorSubtype, reason: str, *, retryable: bool = False, bars_models: bool = False
+    ) -> None:
+        super().__init__(reason)
+        self.subtype = subtype
+        self.reason = reason
+        self.retryable = retryable
+        self.bars_models = bars_models
+
+
+class Pause(Exception):
+    def __init__(self, pending: list[Pending]) -> None:
+        super().__init__()
+        self.pending = pending

@@ -1,0 +1,64 @@
+"""Plain JSON data that can always be stored and sent."""
+
+import hashlib
+import json
+import math
+from decimal import Decimal
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from tierroute.schemas.messages import Block
+
+
+def sendable(data: Any) -> Any:
+    """Replace the two things that Python's JSON allows and a request cannot hold: lone surrogates, and NaN."""
+    match data:
+        case str():
+            return data if data.isascii() else data.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        case float() if not math.isfinite(data):
+            return json.dumps(data)
+        case dict():
+            return {sendable(key): sendable(value) for key, value in data.items()}
+        case list() | tuple():
+            return [sendable(item) for item in data]
+    return data
+
+
+def to_data(value: Any) -> Any:
+    """Any Python value as sendable JSON data. What pydantic cannot serialize is given as its `str`."""
+    return sendable(to_jsonable_python(sendable(value), by_alias=False, fallback=str))
+
+
+def to_json(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False, separators=(",", ":"))
+
+
+def byte_size(data: Any) -> int:
+    return len(to_json(data).encode())
+
+
+def digest(*data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def is_finite(value: Any) -> bool:
+    """Whether every number within a dumped value is finite."""
+    match value:
+        case float():
+            return math.isfinite(value)
+        case Decimal():
+            return value.is_finite()
+        case dict():
+            return all(map(is_finite, value.values()))
+        case list() | tuple() | set() | frozenset():
+            return all(map(is_finite, value))
+    return True
+
+
+def text_block(text: str) -> Block:
+    return {"type": "text", "text": text}
+
+
+def texts_of(blocks: list[Block]) -> list[str]:
+    return [block["text"] for block in blocks if block["type"] == "text"]

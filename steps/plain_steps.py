@@ -1,0 +1,164 @@
+"""The steps that call no model: `Call`, `Function` and `Ask`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from pydantic import InstanceOf
+
+from tierroute.schemas.edges import Ref
+from tierroute.schemas.errors import Reject
+from tierroute.schemas.results import Pending, StepError, ToolCall
+from tierroute.schemas.spec import suggest
+from tierroute.steps.effects import Effects
+from tierroute.steps.outcomes import Done, Output, Pause, StepFailed
+from tierroute.steps.outputs import OutputType, described
+from tierroute.steps.plain import texts_of, to_data, to_json
+from tierroute.steps.references import MISSING, resolve
+from tierroute.steps.state import result_data
+from tierroute.steps.step import Step
+from tierroute.steps.tools import Tool, return_hint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call(Step):
+    """One tool call, under the same permissions as a model's. Its output is the tool's result as JSON data.
+
+    `arguments` may hold a `Ref` at any depth. With `keep_output`, the step passes on what came before it, so that a
+    last call can act on a decision and leave it as the run's output.
+    """
+
+    kind = "call"
+
+    tool: InstanceOf[Tool[..., Any]]
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    keep_output: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        schema = self.tool.definition["input_schema"]
+        for name in self.arguments:
+            if name not in schema["properties"]:
+                problem = f"arguments: {self.tool.name} takes no {name!r}; {suggest(name, schema['properties'])}"
+                raise self.fault(problem, "arguments", name)
+        if missing := [name for name in schema.get("required", ()) if name not in self.arguments]:
+            raise self.fault(f"arguments: {self.tool.name} needs {', '.join(missing)}", "arguments")
+
+    @property
+    def toolbox(self) -> dict[str, Tool[..., Any]]:
+        return {self.tool.name: self.tool}
+
+    @property
+    def output_type(self) -> OutputType | None:
+        return self.tool.returns
+
+    @property
+    def makes_output(self) -> bool:
+        return not self.keep_output
+
+    @property
+    def passes_output_on(self) -> bool:
+        return self.keep_output
+
+    async def perform(self, effects: Effects) -> Done:
+        arguments = to_data(resolve(self.arguments, effects.state))
+        [result] = await effects.run_tools(1, [ToolCall(id=self.name, name=self.tool.name, arguments=arguments)])
+        if result.error:
+            for account in effects.accounts():
+                account.require_time()
+            raise StepFailed("error_tool", f"{self.tool.name}: {result.error}: {result_data(result)['message']}")
+        return _pass_on(effects) if self.keep_output else Done(Output(result_data(result), result_data(result)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a `Function` sees. `previous` is the output before it; after an error edge, `error` is set instead."""
+
+    run_id: str
+    message: str
+    replies: list[str]
+    outputs: dict[str, Any]
+    previous: Any
+    error: StepError | None
+    facts: dict[str, Any]
+    deps: Any
+
+
+@dataclass(frozen=True)
+class Function(Step):
+    """Your own code, sync or async, which must not write: a fixed rule, or a check.
+
+    Returning `None` passes on what came before. Raising `Reject` ends the step with `error_rejected`.
+    The return annotation lets edges be checked, and brings the output back as that type after a pause.
+    """
+
+    kind = "function"
+
+    fn: Callable[[Context], Any]
+
+    @cached_property
+    def output_type(self) -> OutputType | None:
+        return described(return_hint(self.fn))
+
+    @property
+    def makes_output(self) -> bool:
+        return return_hint(self.fn) is not type(None)
+
+    @property
+    def passes_output_on(self) -> bool:
+        return self.output_type is None or self.output_type.shape.admits(None)
+
+    async def perform(self, effects: Effects) -> Done:
+        try:
+            value = await effects.run_function(self.fn, _context(effects))
+        except Reject as rejection:
+            raise StepFailed("error_rejected", str(rejection) or "rejected") from None
+        return _pass_on(effects) if value is None else Done(Output(value, to_data(value), typed_by=self.name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask(Step):
+    """Pauses the run with a question. Its output is the text of the reply, which every later model step sees."""
+
+    kind = "ask"
+
+    question: str | InstanceOf[Ref]
+
+    @cached_property
+    def output_type(self) -> OutputType:
+        return OutputType(str)
+
+    async def perform(self, effects: Effects) -> Done:
+        pending_id = effects.state.pending_id("question")
+        if answer := effects.state.answers.get(pending_id):
+            text = "\n\n".join(texts_of(answer.reply))
+            return Done(Output(text, text))
+        question = resolve(self.question, effects.state)
+        if question is MISSING or question is None or not str(question).strip():
+            raise StepFailed("error_during_execution", f"there is no question to ask: {self.question} is empty")
+        text = question if isinstance(question, str) else to_json(question)
+        raise Pause([Pending(id=pending_id, kind="question", step=self.name, question=text)])
+
+
+def _previous(effects: Effects) -> Output | None:
+    standing = effects.state.standing
+    return effects.output_of(standing) if standing and standing.has_output else None
+
+
+def _pass_on(effects: Effects) -> Done:
+    return Done(_previous(effects), passed_on=True)
+
+
+def _context(effects: Effects) -> Context:
+    state, previous = effects.state, _previous(effects)
+    return Context(
+        run_id=state.header.run_id,
+        message=state.message_text,
+        replies=["\n\n".join(texts_of(answer.reply)) for answer in state.replies],
+        outputs={name: effects.output_of(done).value for name, done in state.outputs.items()},
+        previous=previous.value if previous else None,
+        error=state.standing_error,
+        facts=to_data(state.fact_values),
+        deps=effects.deps,
+    )

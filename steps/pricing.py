@@ -1,0 +1,58 @@
+"""What a call cost, from the usage that the API reported."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from tierroute.schemas.models import REGIONAL_MULTIPLIER, WEB_SEARCH_USD, Model, ModelTable
+from tierroute.schemas.results import Usage
+from tierroute.schemas.spec import exact
+
+MILLION = 1_000_000
+
+# A refusal that comes before any output is free, except in these categories.
+_BILLED_REFUSALS = {"bio", "frontier_llm", "reasoning_extraction"}
+
+
+def bill(message: Mapping[str, Any], model: Model, table: ModelTable, *, regional: bool) -> tuple[Usage, Decimal]:
+    """The usage and the cost of one response from `model`."""
+    reported = message["usage"]
+    searches = (reported.get("server_tool_use") or {}).get("web_search_requests") or 0
+    usage, usd = Usage(web_search_requests=searches), Decimal(0)
+    # The top-level numbers leave out compaction and advisor passes. `iterations` has every pass.
+    for one_pass in reported.get("iterations") or [reported]:
+        served_by = (table.find(one_pass["model"]) or table.dearest) if one_pass.get("model") else model
+        tokens, cost = _price(one_pass, served_by)
+        usage, usd = usage + tokens, usd + cost
+    if _is_free_refusal(message):
+        return usage, Decimal(0)
+    if regional or reported.get("inference_geo") == "us":
+        usd *= REGIONAL_MULTIPLIER
+    return usage, usd + searches * WEB_SEARCH_USD
+
+
+def _price(reported: Mapping[str, Any], model: Model) -> tuple[Usage, Decimal]:
+    usage = Usage(
+        input_tokens=reported["input_tokens"],
+        output_tokens=reported["output_tokens"],
+        cache_read_input_tokens=reported.get("cache_read_input_tokens") or 0,
+        cache_creation_input_tokens=reported.get("cache_creation_input_tokens") or 0,
+    )
+    written_1h = (reported.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
+    prices = model.prices_at(usage.prompt_tokens)
+    items = [
+        (usage.input_tokens, prices.input),
+        (usage.output_tokens, prices.output),
+        (usage.cache_read_input_tokens, prices.cache_read),
+        (usage.cache_creation_input_tokens - written_1h, prices.cache_write_5m),
+        (written_1h, prices.cache_write_1h),
+    ]
+    if any(tokens < 0 for tokens, _ in items):
+        raise ValueError("a token count is negative")
+    return usage, sum((tokens * exact(price) for tokens, price in items), Decimal(0)) / MILLION
+
+
+def _is_free_refusal(message: Mapping[str, Any]) -> bool:
+    if message.get("stop_reason") != "refusal" or message.get("content") or message["usage"]["output_tokens"]:
+        return False
+    return (message.get("stop_details") or {}).get("category") not in _BILLED_REFUSALS

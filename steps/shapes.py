@@ -1,0 +1,101 @@
+"""Questions about a JSON schema: which fields and values can a step produce?"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+Schema = dict[str, Any]
+
+_JSON_TYPES: dict[type, set[str]] = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"integer", "number"},
+    str: {"string"},
+    type(None): {"null"},
+    list: {"array"},
+    dict: {"object"},
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The forms that a value can take. Each is a schema with no union or reference at its top; `{}` is anything."""
+
+    forms: tuple[Schema, ...]
+
+    @classmethod
+    def of(cls, schema: Schema) -> "Shape":
+        return cls(tuple(_forms(schema, schema.get("$defs", {}))))
+
+    @classmethod
+    def union(cls, shapes: Iterable["Shape"]) -> "Shape":
+        return cls(tuple(form for shape in shapes for form in shape.forms))
+
+    def __bool__(self) -> bool:
+        return bool(self.forms)
+
+    @property
+    def fields(self) -> list[str]:
+        return list(dict.fromkeys(name for form in self.forms for name in form.get("properties", ())))
+
+    @property
+    def items(self) -> "Shape":
+        return Shape.union(_within(form, form["items"]) for form in self.forms if "items" in form)
+
+    @property
+    def listed(self) -> list[Any]:
+        """The values that are named outright, by enums, constants, booleans and null."""
+        return [value for form in self.forms for value in _listed(form)]
+
+    @property
+    def is_enumerable(self) -> bool:
+        return all(map(_listed, self.forms))
+
+    def field(self, name: str) -> "Shape":
+        """The shape of one field. It is empty, and so false, if no form has that field."""
+        return Shape.union(_field(form, name) for form in self.forms)
+
+    def admits(self, value: Any) -> bool:
+        return any(_admits(form, value) for form in self.forms)
+
+
+ANYTHING = Shape(({},))
+
+
+def _forms(schema: Schema | bool, definitions: Schema) -> Iterator[Schema]:
+    if isinstance(schema, bool):
+        yield from [{}] * schema
+    elif "$ref" in schema:
+        yield from _forms(definitions.get(schema["$ref"].rpartition("/")[2], {}), definitions)
+    elif options := schema.get("anyOf") or schema.get("oneOf"):
+        for option in options:
+            yield from _forms(option, definitions)
+    else:
+        yield {**schema, "$defs": definitions}
+
+
+def _within(form: Schema, schema: Schema | bool) -> Shape:
+    return Shape(tuple(_forms(schema, form.get("$defs", {}))))
+
+
+def _field(form: Schema, name: str) -> Shape:
+    if form.get("type", "object") != "object" or _listed(form):
+        return Shape(())
+    # pydantic lists a model's properties and says nothing of others, though the model has no others.
+    others = form.get("additionalProperties", "properties" not in form)
+    return _within(form, form.get("properties", {}).get(name, others))
+
+
+def _listed(form: Schema) -> list[Any]:
+    if "const" in form:
+        return [form["const"]]
+    by_type: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+    return list(form.get("enum") or by_type.get(str(form.get("type")), []))
+
+
+def _admits(form: Schema, value: Any) -> bool:
+    if listed := _listed(form):
+        return any(value == choice and isinstance(value, bool) == isinstance(choice, bool) for choice in listed)
+    if form.get("type") == "string" and "pattern" in form and type(value) in (int, float):
+        return True  # A Decimal is written as a string with a pattern, and is tested as a number.
+    return "type" not in form or form["type"] in _JSON_TYPES[type(value)]

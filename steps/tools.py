@@ -1,0 +1,177 @@
+"""What a tool is: a typed function whose signature and docstring tell the model how to call it."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_type_hints
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, SecretStr, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from tierroute.schemas.errors import ToolError, WorkflowError, summarize
+from tierroute.schemas.messages import Block
+from tierroute.schemas.spec import Seconds, Spec, suggest
+from tierroute.steps.outputs import OutputType, described, shape_of
+from tierroute.steps.plain import digest, is_finite, to_data, to_json
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+DEPS = "deps"
+
+
+@dataclass(frozen=True)
+class Tool(Spec, Generic[P, R]):
+    """A function that a model may call. Make one with `@tool`. It can still be called as the function it was."""
+
+    fn: Callable[P, R]
+    _: KW_ONLY
+    name: str
+    writes: bool
+    description: str | None
+    timeout: Seconds
+    repeatable: bool
+    facts: Sequence[str]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", self.name):
+            raise self.fault("the API takes a name of 1 to 64 letters, digits, '_' or '-'")
+        try:
+            self.definition  # noqa: B018 (built now, so that a bad signature fails where it is written)
+        except (PydanticUserError, NameError) as error:
+            raise self.fault(f"a parameter's type has no JSON schema: {str(error).splitlines()[0]}") from None
+        returned = shape_of(self.returns)
+        for fact in self.facts:
+            if not returned.field(fact):
+                raise self.fault(f"facts: it returns no field {fact!r}; {suggest(fact, returned.fields)}")
+
+    def fault(self, problem: str, *option: str | int) -> WorkflowError:
+        return WorkflowError(f"tool {self.name!r}: {problem}", option=option)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.fn(*args, **kwargs)
+
+    @cached_property
+    def definition(self) -> Block:
+        """The tool as the API is told of it."""
+        schema = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
+        del schema["title"]
+        description = self.description or inspect.getdoc(self.fn) or ""
+        return {"name": self.name, "description": description, "input_schema": schema}
+
+    @cached_property
+    def returns(self) -> OutputType | None:
+        return described(return_hint(self.fn))
+
+    @cached_property
+    def takes_deps(self) -> bool:
+        return DEPS in inspect.signature(self.fn).parameters
+
+    def parse(self, arguments: Any) -> dict[str, Any]:
+        """Validate what a model sent, and give the keyword arguments for the function."""
+        try:
+            parsed = self._arguments.model_validate_json(to_json(arguments))
+        except ValidationError as error:
+            raise ToolError(f"bad arguments: {summarize(error)}") from None
+        except Exception as error:  # pydantic lets through what a validator raises, other than a ValueError.
+            raise ToolError(f"bad arguments: {error}") from error
+        if not is_finite(parsed.model_dump()):
+            raise ToolError("bad arguments: numbers must be finite")
+        return {field.alias or key: getattr(parsed, key) for key, field in self._arguments.model_fields.items()}
+
+    def fingerprint(self, parsed: dict[str, Any]) -> str:
+        """The same for any two calls that mean the same, however their arguments were spelled."""
+        return digest(self.name, _canonical(parsed))
+
+    @cached_property
+    def _arguments(self) -> type[BaseModel]:
+        notes = {note.arg_name: note.description for note in docstring_parser.parse(self.fn.__doc__ or "").params}
+        parameters = [p for p in inspect.signature(self.fn).parameters.values() if p.name != DEPS]
+        # The fields go by aliases, so that a parameter may be called `json`, `schema` or `copy`.
+        fields: dict[str, Any] = {f"p{i}": self._field(p, notes.get(p.name)) for i, p in enumerate(parameters)}
+        return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+
+    def _field(self, parameter: inspect.Parameter, note: str | None) -> tuple[Any, Any]:
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise self.fault(f"parameter {parameter.name!r} cannot be passed by name")
+        if parameter.annotation is parameter.empty:
+            raise self.fault(f"parameter {parameter.name!r} needs a type annotation")
+        field = Field(alias=parameter.name, description=note) if note else Field(alias=parameter.name)
+        default = ... if parameter.default is parameter.empty else parameter.default
+        return Annotated[_resolve(parameter.annotation, self.fn), field], default
+
+
+def tool(
+    *,
+    writes: bool,
+    name: str | None = None,
+    description: str | None = None,
+    timeout: float = 60,
+    repeatable: bool = False,
+    facts: Sequence[str] = (),
+) -> Callable[[Callable[P, R]], Tool[P, R]]:
+    """Make a tool of a typed function, sync or async. A parameter named `deps` gets the run's, and is never shown.
+
+    Args:
+        writes: Whether the tool changes anything. A write needs an allow rule or an approval, and runs at most once.
+        name: What the model calls it. By default the function's name.
+        description: What the model is told of it. By default the docstring.
+        timeout: Seconds to wait for it. A write that takes longer pauses the run as `in_doubt`.
+        repeatable: Lets one run make the same write with the same arguments again.
+        facts: Fields of the result that later steps and edges see as confirmed facts.
+    """
+
+    def decorate(fn: Callable[P, R]) -> Tool[P, R]:
+        return Tool(
+            fn,
+            name=name or getattr(fn, "__name__", ""),
+            writes=writes,
+            description=description,
+            timeout=timeout,
+            repeatable=repeatable,
+            facts=facts,
+        )
+
+    return decorate
+
+
+def return_hint(fn: Callable[..., Any]) -> Any:
+    """A function's return annotation, or `Any` if it has none that can be resolved."""
+    try:
+        return _resolve(getattr(fn, "__annotations__", {}).get("return", Any), fn)
+    except NameError:
+        return Any
+
+
+def _resolve(annotation: Any, fn: Callable[..., Any]) -> Any:
+    # One annotation at a time: the type of `deps` may be imported only for type checkers.
+    holder = SimpleNamespace(__annotations__={"hint": annotation})
+    return get_type_hints(holder, getattr(inspect.unwrap(fn), "__globals__", {}), include_extras=True)["hint"]
+
+
+def _canonical(value: Any) -> Any:
+    match value:
+        case Decimal():
+            return str(value.normalize())
+        case list() | tuple():
+            return [_canonical(item) for item in value]
+        case set() | frozenset():
+            return sorted(map(_canonical, value), key=repr)
+        case dict() | BaseModel():
+            return {str(key): _canonical(item) for key, item in dict(value).items()}
+        case SecretStr():
+            return value.get_secret_value()
+    return to_data(value)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """A title only repeats its field's name, and is paid for on every request."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
