@@ -1,0 +1,85 @@
+"""The budgets that bound the open step of a run, and reserving a call against them and the quotas."""
+
+import asyncio
+import random
+import time
+from dataclasses import replace
+from decimal import Decimal
+
+from tierroute.router.journal import Journal
+from tierroute.router.store import Exhausted
+from tierroute.router.workflow import Workflow
+from tierroute.schemas.spec import exact
+from tierroute.steps import briefing
+from tierroute.steps.metering import Account, Room, Spend, WorstCase, dollars, fit
+from tierroute.steps.outcomes import StepFailed
+from tierroute.steps.plain import byte_size
+from tierroute.steps.review import Review
+
+_LONGEST_QUOTA_POLL = 0.25
+
+
+class Budgets:
+    def __init__(self, workflow: Workflow, journal: Journal) -> None:
+        self._workflow = workflow
+        self._journal = journal
+        self._state = journal.state
+
+    def accounts(self) -> list[Account]:
+        """The run's account comes first, so that it is the one blamed when both are short."""
+        state = self._state
+        step = self._workflow.steps[state.visit.step]
+        passed = state.unrecorded_seconds(time.time())
+        run_spend, step_spend = state.run_spend, state.step_spend[step.name]
+        run = Account(self._workflow.budget, replace(run_spend, seconds=run_spend.seconds + passed), whole_run=True)
+        own = Account(step.limits, replace(step_spend, seconds=step_spend.seconds + passed), whole_run=False)
+        # A hand-off must be able to run after the run's budget is spent.
+        return [own] if state.barred_by else [run, own]
+
+    def first_to_expire(self) -> Account:
+        return min(self.accounts(), key=lambda account: account.seconds_left)
+
+    async def reserve(self, worst: WorstCase, room: Room) -> int:
+        """The `max_tokens` to send, with its worst case held in the quotas. Raises `StepFailed` if there is no room."""
+        run, own = self.accounts()
+        max_tokens = fit(worst, room, [replace(run, kept_back=self._kept_for_review(worst)), own])
+        if not self._workflow.quotas:
+            return max_tokens
+        return worst.output_within(await self._hold(worst.usd(room.least), worst.usd(max_tokens)), max_tokens)
+
+    async def settle(self, usd: Decimal) -> None:
+        if self._workflow.quotas:
+            await self._journal.store.settle(self._journal.run_id, usd)
+
+    async def _hold(self, least: Decimal, most: Decimal) -> Decimal:
+        # Polling, because the other runs may be in other processes.
+        delay = 0.005
+        while (
+            held := await self._journal.store.hold(self._journal.run_id, self._workflow.quotas, least, most)
+        ) is None:
+            await asyncio.sleep(random.uniform(delay / 2, delay))
+            delay = min(delay * 1.5, _LONGEST_QUOTA_POLL)
+        if isinstance(held, Exhausted):
+            quota = f"quota {held.quota.name!r} has {dollars(max(held.left, Decimal(0)))} left this {held.quota.per}"
+            raise StepFailed("error_quota", f"the next call could take {dollars(least)}, and {quota}", retryable=True)
+        return held
+
+    def _kept_for_review(self, worst: WorstCase) -> Spend:
+        budget = self._workflow.budget
+        if budget.usd is None and budget.tokens is None:
+            return Spend()
+        needs = [self._need_of(review, worst) for review in self._workflow.reviews_ahead[self._state.visit.step]]
+        return Spend(usd=sum((need.usd for need in needs), Decimal(0)), tokens=sum(need.tokens for need in needs))
+
+    def _need_of(self, review: Review, drafting: WorstCase) -> Spend:
+        """One call of the review at its floor. It reads what the open step read, other evidence, and a draft."""
+        state = self._state
+        unseen = byte_size(
+            [review.prompt, review.first_ruling.wire, briefing.evidence(state, skip_step=state.visit.step)]
+        )
+        draft = self._workflow.model_steps[state.visit.step].room.least
+        worst = WorstCase.of(state.header.models[review.model], drafting.input_tokens + unseen + draft)
+        own = Account(review.limits, state.step_spend[review.name], whole_run=False)
+        usd = min(worst.usd(review.room.least), own.usd_left)
+        tokens = min(worst.input_tokens + review.room.least, own.tokens_left)
+        return Spend(usd=max(usd, exact(0)), tokens=max(int(tokens), 0))

@@ -1,0 +1,214 @@
+"""Finds, when a router is built, the faults that would otherwise show up in a run, after money was spent."""
+
+from collections.abc import Iterator, Sequence
+
+from tierroute.router.workflow import Workflow
+from tierroute.schemas.edges import Ref
+from tierroute.schemas.errors import WorkflowError
+from tierroute.schemas.spec import suggest
+from tierroute.steps.model_steps import ModelStep
+from tierroute.steps.outputs import WHOLE, OutputType, shape_of
+from tierroute.steps.plain import to_json
+from tierroute.steps.plain_steps import Ask, Call
+from tierroute.steps.references import references_in
+from tierroute.steps.review import Review
+from tierroute.steps.routing import ORDERINGS, Route, Test
+from tierroute.steps.shapes import Shape
+from tierroute.steps.step import Step
+
+Faults = Iterator[WorkflowError]
+
+
+class _Unproducible(Exception):
+    """A path names something that is never there."""
+
+
+def check(workflow: Workflow) -> None:
+    for fault in _faults(workflow):
+        raise fault
+
+
+def _faults(workflow: Workflow) -> Faults:
+    yield from _graph_faults(workflow)
+    for step in workflow.steps.values():
+        if isinstance(step, ModelStep):
+            yield from _model_faults(workflow, step)
+        yield from _order_faults(workflow, step)
+        yield from _reference_faults(workflow, step)
+        for index, route in enumerate(workflow.routes[step.name]):
+            for problem, *option in _route_problems(workflow, step, route):
+                yield step.fault(f"edge to {route.edge.to!r}: {problem}", *step.option_of_edge(index), *option)
+        yield from _ending_faults(workflow, step)
+    yield from _rule_faults(workflow)
+
+
+def _graph_faults(workflow: Workflow) -> Faults:
+    import networkx as nx
+
+    reachable = {workflow.first, *nx.descendants(workflow.graph, workflow.first)}
+    for name, step in workflow.steps.items():
+        if name not in reachable:
+            yield step.fault(f"no edge leads here from the first step, {workflow.first!r}")
+    hops = [(name, edge.to) for name, step in workflow.steps.items() for edge in step.edges if not edge.max_visits]
+    unbounded: nx.DiGraph[str] = nx.DiGraph(hops)
+    if not nx.is_directed_acyclic_graph(unbounded):
+        cycle = nx.find_cycle(unbounded)
+        names = " -> ".join([cycle[0][0], *(hop[1] for hop in cycle)])
+        last = workflow.steps[cycle[-1][0]]
+        yield last.fault(f"the cycle {names} has no bound; give one of its edges max_visits", "next")
+
+
+def _model_faults(workflow: Workflow, step: ModelStep) -> Faults:
+    model = workflow.table.find(step.model)
+    if model is None:
+        yield step.fault(
+            f"model {step.model!r} has no price, so no budget can hold it; {suggest(step.model, workflow.table.names)}"
+            f" (To add a price, give the workflow model_table=[Model(id={step.model!r}, prices=Prices(...))].)",
+            "model",
+        )
+        return
+    if step.effort and step.effort not in model.efforts:
+        levels = f"takes {', '.join(model.efforts)}" if model.efforts else "has no such setting"
+        yield step.fault(f"effort: {step.model} rejects {step.effort!r}; it {levels}", "effort")
+    if (step.max_tokens or 0) > model.max_output_tokens:
+        yield step.fault(f"max_tokens: {step.model} gives {model.max_output_tokens:,} at most", "max_tokens")
+
+
+def _order_faults(workflow: Workflow, step: Step) -> Faults:
+    if isinstance(step, ModelStep):
+        for name in step.sees or ():
+            if name not in (earlier := workflow.steps_before(step.name)):
+                yield step.fault(
+                    f"sees: {name!r} is not a step before this one; {suggest(name, sorted(earlier))}", "sees"
+                )
+    if isinstance(step, Review) and (
+        step.name == workflow.first or not workflow.makers_before(step.name, across_errors=True)
+    ):
+        yield step.fault("a review needs a step before it that writes a draft")
+
+
+def _reference_faults(workflow: Workflow, step: Step) -> Faults:
+    option = "arguments" if isinstance(step, Call) else "question"
+    for ref in references_in(getattr(step, option) if isinstance(step, Call | Ask) else None):
+        try:
+            _check_reference(workflow, step, ref)
+        except _Unproducible as problem:
+            yield step.fault(f"{option}: reference {ref.path!r}: {problem}", option)
+
+
+def _check_reference(workflow: Workflow, step: Step, ref: Ref) -> None:
+    head, *fields = ref.path.split(".")
+    if head == "previous":
+        makers = workflow.makers_before(step.name)
+        if not any(workflow.shape_after(maker.name, fields) for maker in makers):
+            raise _Unproducible("no step that leads here produces that")
+    elif head == "error":
+        if fields not in ([], ["step"], ["subtype"], ["reason"]):
+            raise _Unproducible("an error has the fields step, subtype and reason")
+    elif head == "message":
+        if fields:
+            raise _Unproducible("the message is text, and has no fields")
+    elif head != "facts":  # The caller of a run can give any fact.
+        _require_earlier(workflow, step, head)
+        _field_shape(workflow, head, fields)
+
+
+def _route_problems(workflow: Workflow, step: Step, route: Route) -> Iterator[tuple[str, ...]]:
+    """Each problem, followed by the path to it within the edge."""
+    if "error_refusal" in route.edge.errors and route.leads_to_model:
+        yield "a refusal never leads to another model step", "on"
+    for test in route.tests:
+        try:
+            _check_operand(test)
+            _check_values(test, _tested_shape(workflow, step, route, test))
+        except _Unproducible as problem:
+            yield f"when {test.key}: {problem}", "when", test.key
+
+
+def _tested_shape(workflow: Workflow, step: Step, route: Route, test: Test) -> Shape:
+    if test.source == "facts":
+        return _fact_shape(workflow, test.fields)
+    if test.source in (None, step.name):
+        if route.edge.errors:
+            raise _Unproducible("a step that failed has no output to test")
+        return _field_shape(workflow, step.name, test.fields)
+    _require_earlier(workflow, step, test.source or "")
+    return _field_shape(workflow, test.source or "", test.fields)
+
+
+def _check_operand(test: Test) -> None:
+    if test.comparison not in ("is", "in", "ne", *ORDERINGS):
+        raise _Unproducible(f"{test.comparison!r} is not a comparison; use lt, le, gt, ge or ne")
+    if test.comparison in ORDERINGS and type(test.operand) not in (int, float, str):
+        raise _Unproducible(f"{test.comparison} needs a number, or text such as a date")
+    if not test.values:
+        raise _Unproducible("an empty list never matches")
+
+
+def _check_values(test: Test, shape: Shape) -> None:
+    for value in test.values:
+        if test.comparison in ORDERINGS and shape.is_enumerable:
+            if not any(map(test.holds_for, shape.listed)):
+                raise _Unproducible(f"none of its values passes the test `{test}`")
+        elif not shape.admits(value):
+            hint = f"; {suggest(value, shape.listed)}" if shape.is_enumerable else ", which is of another type"
+            raise _Unproducible(f"it is never {to_json(value)}{hint}")
+
+
+def _require_earlier(workflow: Workflow, step: Step, name: str) -> None:
+    if name not in (earlier := workflow.steps_before(step.name)):
+        raise _Unproducible(f"{name!r} is not a step before this one; {suggest(name, sorted(earlier))}")
+
+
+def _field_shape(workflow: Workflow, name: str, fields: Sequence[str]) -> Shape:
+    for depth, field in enumerate(fields):
+        if not workflow.shape_after(name, fields[: depth + 1]):
+            known = workflow.shape_after(name, fields[:depth]).fields
+            hint = suggest(field, known) if known or depth else f"its whole output is called {WHOLE!r}"
+            raise _Unproducible(f"step {name!r} produces no field {field!r}; {hint}")
+    return workflow.shape_after(name, fields)
+
+
+def _fact_shape(workflow: Workflow, fields: Sequence[str]) -> Shape:
+    tools = [tool for step in workflow.steps.values() for tool in step.toolbox.values()]
+    shape = Shape.union(shape_of(tool.returns).field(fields[0]) for tool in tools if fields[0] in tool.facts)
+    if not shape:
+        known = suggest(fields[0], dict.fromkeys(fact for tool in tools for fact in tool.facts))
+        raise _Unproducible(f"no tool declares that fact with @tool(facts=...); {known}")
+    for field in fields[1:]:
+        if not (shape := shape.field(field)):
+            raise _Unproducible(f"that fact has no field {field!r}")
+    # Tools often give a price as text, which is compared as a number.
+    return Shape.union([shape, Shape.of({"type": "number"})]) if shape.admits("") else shape
+
+
+def _ending_faults(workflow: Workflow, step: Step) -> Faults:
+    """A step that always ends the run must be able to give its output type. Other endings are held to it in the run."""
+    if workflow.output is None or any(not edge.errors for edge in step.edges):
+        return
+    made = [maker.output_type for maker in workflow.makers_after(step.name)]
+    if made and not any(_could_be(one, workflow.output) for one in made):
+        remedy = "keep_output=True keeps the output before it" if isinstance(step, Call) else "give it that `output`"
+        gives = made[0].name if made[0] else "something else"
+        yield step.fault(f"it ends the run with {gives}, but the router's output is {workflow.output.name}; {remedy}")
+
+
+def _could_be(made: OutputType | None, wanted: OutputType) -> bool:
+    if made is None:
+        return True
+    if wanted.is_text:
+        return any(form.get("type", "string") == "string" for form in made.shape.forms)
+    return any(all(made.shape.field(name) for name in form.get("required", ())) for form in wanted.accepts.forms)
+
+
+def _rule_faults(workflow: Workflow) -> Faults:
+    tools = dict.fromkeys(name for step in workflow.steps.values() for name in step.toolbox)
+    for kind in ("allow", "deny", "ask"):
+        for index, name in enumerate(getattr(workflow.permissions, kind)):
+            if name not in tools:
+                problem = f"permissions: {kind}: no step has a tool {name!r}; {suggest(name, tools)}"
+                yield WorkflowError(problem, option=("permissions", kind, index))
+    names = [quota.name for quota in workflow.quotas]
+    for index, name in enumerate(names):
+        if name in names[:index]:
+            yield WorkflowError(f"two quotas are named {name!r}", option=("quotas", index))

@@ -1,0 +1,129 @@
+"""One request through any client of the anthropic SDK, sync or async. Retries and budgets are not decided here."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tierroute.router.api_errors import SIMULATED_HEADER, ApiFailure, failure_of
+from tierroute.router.sse import StreamedMessage
+from tierroute.router.threads import background, in_thread, on_background_loop
+from tierroute.schemas.errors import MissingKeyError, WorkflowError
+
+T = TypeVar("T")
+OnText = Callable[[str], None]
+
+MAX_TOKENS_UNSTREAMED = 21_333
+"""Above this the SDK insists on streaming, since the reply could take over ten minutes."""
+
+
+@dataclass(frozen=True)
+class Response:
+    """`message` is the JSON as it came, so that its blocks can go back unchanged."""
+
+    message: Any
+    simulated: bool
+
+
+def default_client(*, base_url: str | None = None) -> Any:
+    import anthropic  # It takes a second, which `tierroute check` and `--help` should not.
+
+    try:
+        client = anthropic.AsyncAnthropic(base_url=base_url)
+    except anthropic.AnthropicError as error:
+        raise MissingKeyError(f"the API credentials cannot be loaded: {error}") from error
+    if not (client.api_key or client.auth_token or client.credentials):
+        raise MissingKeyError("no API key: set ANTHROPIC_API_KEY")
+    return client
+
+
+class Connection:
+    def __init__(self, client: Any) -> None:
+        if client is not None and not (hasattr(client, "messages") and hasattr(client, "with_options")):
+            raise WorkflowError(f"client: expected a client of the anthropic SDK, not {type(client).__name__}")
+        self._given = client
+        self._sdk: Any = None
+        self._lives_in_background = False
+
+    async def open(self) -> None:
+        """Raises `MissingKeyError` before a run has started."""
+        if self._sdk is None:
+            client = self._given or await in_thread(default_client)
+            # An async client's connections work only on the loop that opened them. Ours, and one that the sync API
+            # uses first, stay on the background loop, so that `run` and `arun` can be mixed.
+            self._lives_in_background = self._given is None or background.is_current()
+            self._sdk = client.with_options(max_retries=0)
+
+    @property
+    def is_regional(self) -> bool:
+        """Whether this is a Vertex client for one region, which costs more than the global endpoint."""
+        return getattr(self._sdk, "region", "global") != "global"
+
+    async def send(self, request: dict[str, Any], on_text: OnText | None) -> Response:
+        if on_text or request["max_tokens"] > MAX_TOKENS_UNSTREAMED:
+            return await self._stream(request, on_text)
+        return await self._post(self._sdk.messages.with_raw_response.create, request)
+
+    async def count_tokens(self, prompt: dict[str, Any]) -> int | None:
+        """`None` where this server cannot count, or not this prompt."""
+        try:
+            response = await self._post(self._sdk.messages.with_raw_response.count_tokens, prompt)
+        except ApiFailure as failure:
+            if failure.retryable or failure.status == 401:
+                raise
+            return None
+        tokens = response.message.get("input_tokens") if isinstance(response.message, dict) else None
+        return tokens if isinstance(tokens, int) else None
+
+    async def _post(self, method: Callable[..., Any], body: dict[str, Any]) -> Response:
+        async def with_async_client() -> Response:
+            raw = await method(**body)
+            return Response(await raw.json(), SIMULATED_HEADER in raw.headers)
+
+        def with_sync_client() -> Response:
+            raw = method(**body)
+            return Response(raw.json(), SIMULATED_HEADER in raw.headers)
+
+        return await self._either(with_async_client, with_sync_client)
+
+    async def _stream(self, request: dict[str, Any], on_text: OnText | None) -> Response:
+        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+
+        def relay(text: str) -> None:
+            if on_text and not abandoned.is_set():
+                loop.call_soon_threadsafe(lambda: abandoned.is_set() or on_text(text))
+
+        streamed = StreamedMessage(relay)
+
+        async def with_async_client() -> bool:
+            async with await self._sdk.messages.create(**request, stream=True) as events:
+                async for event in events:
+                    streamed.feed(event.to_dict(mode="json", warnings=False))
+                return SIMULATED_HEADER in events.response.headers
+
+        def with_sync_client() -> bool:
+            with self._sdk.messages.create(**request, stream=True) as events:
+                for event in events:
+                    if abandoned.is_set():
+                        break
+                    streamed.feed(event.to_dict(mode="json", warnings=False))
+                return SIMULATED_HEADER in events.response.headers
+
+        try:
+            simulated = await self._either(with_async_client, with_sync_client)
+            await asyncio.sleep(0)  # The last deltas may still be on their way.
+        finally:
+            abandoned.set()
+        if not streamed.is_complete:
+            raise ApiFailure("the stream ended early", retryable=True, maybe_billed=True, simulated=simulated)
+        return Response(streamed.message, simulated)
+
+    async def _either(self, if_async: Callable[[], Coroutine[Any, Any, T]], if_sync: Callable[[], T]) -> T:
+        try:
+            if not inspect.iscoroutinefunction(self._sdk.close):
+                return await in_thread(if_sync)
+            return await (on_background_loop(if_async()) if self._lives_in_background else if_async())
+        except Exception as error:
+            raise failure_of(error) from error

@@ -1,0 +1,54 @@
+"""Reads users' files: within a size limit, and as text or as an image or PDF."""
+
+import base64
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+from tierroute.schemas.errors import InputError
+from tierroute.schemas.messages import Block
+
+MAX_FILE_BYTES = 30 * 2**20
+
+# By content, because mail programs often label attachments wrongly, and the API rejects a wrong label.
+_MEDIA_SIGNATURES = {
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/png": rb"\x89PNG\r\n",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    "application/pdf": rb"%PDF-",
+}
+
+
+def read_bytes(path: Path, *, limit: int = MAX_FILE_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return read_stream(file, str(path), limit=limit)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_stream(stream: BinaryIO, name: str, *, limit: int = MAX_FILE_BYTES) -> bytes:
+    if len(data := stream.read(limit + 1)) > limit:
+        raise InputError(f"{name} is over the limit of {limit // 2**20} MB")
+    return data
+
+
+def decode(data: bytes, name: str) -> str:
+    """Text in UTF-8, in UTF-16 with its byte-order mark, or in Windows-1252, with any kind of line ending."""
+    from charset_normalizer import from_bytes
+
+    best = from_bytes(
+        data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100, preemptive_behaviour=False
+    ).best()
+    if best is None or "\0" in str(best):
+        raise InputError(f"{name} is not text, an email, an image or a PDF")
+    return re.sub(r"\r\n?", "\n", str(best))
+
+
+def media_block(data: bytes) -> Block | None:
+    for media_type, signature in _MEDIA_SIGNATURES.items():
+        if re.match(signature, data, re.DOTALL):
+            source = {"type": "base64", "media_type": media_type, "data": base64.b64encode(data).decode()}
+            return {"type": "document" if media_type == "application/pdf" else "image", "source": source}
+    return None

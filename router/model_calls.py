@@ -1,0 +1,179 @@
+"""One turn of a conversation: reserve the worst case, send, settle, and try again after a passing fault."""
+
+import asyncio
+from decimal import Decimal
+from typing import Any
+
+import tenacity
+
+from tierroute.router.api_errors import ApiFailure
+from tierroute.router.budgets import Budgets
+from tierroute.router.client import Connection, Response
+from tierroute.router.journal import Journal
+from tierroute.router.listener import Listener
+from tierroute.router.threads import one_line
+from tierroute.router.workflow import Workflow
+from tierroute.schemas.journal import CallAnswered, CallFailed, CallReserved
+from tierroute.schemas.messages import Block
+from tierroute.schemas.models import is_regional
+from tierroute.steps.conversation import Conversation
+from tierroute.steps.metering import Room, WorstCase, dollars, with_margin
+from tierroute.steps.outcomes import StepFailed
+from tierroute.steps.plain import sendable
+from tierroute.steps.pricing import bill
+from tierroute.steps.state import Attempt
+
+BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=8) + tenacity.wait_random(0, 0.25)
+
+
+class ModelCalls:
+    """The model calls of one step."""
+
+    def __init__(
+        self, workflow: Workflow, journal: Journal, connection: Connection, listener: Listener, retries: int
+    ) -> None:
+        self._workflow = workflow
+        self._journal = journal
+        self._connection = connection
+        self._listener = listener
+        self._retries = retries
+        self._budgets = Budgets(workflow, journal)
+        self._visit = journal.state.visit
+        self._step = workflow.model_steps[self._visit.step]
+        self._model = journal.state.header.models[self._step.model]
+        self._conversation: Conversation = journal.state.conversations[self._step.name]
+
+    async def call(self, turn: int, room: Room) -> CallAnswered:
+        earlier = self._visit.attempts.get(turn)
+        if earlier is None or not isinstance(earlier.outcome, CallAnswered):
+            await self._call_in_time(turn, self._within_model_limit(room))
+        return self._unless_overshot(self._visit.attempts[turn])
+
+    def _within_model_limit(self, room: Room) -> Room:
+        limit = self._model.max_output_tokens
+        if room.least > limit:
+            raise StepFailed("error_truncated", f"{self._step.model} gives {limit:,} tokens at most")
+        return Room(min(room.wanted, limit), room.least)
+
+    async def _call_in_time(self, turn: int, room: Room) -> None:
+        account = self._budgets.first_to_expire()
+        account.require_time()
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, ApiFailure) and error.retryable),
+            wait=_wait,
+            stop=lambda tries: tries.attempt_number > self._retries or self._is_too_late(tries.upcoming_sleep),
+            reraise=True,
+        )
+        try:
+            async with asyncio.timeout(account.seconds_left):
+                await retrying(self._attempt, turn, room)
+        except TimeoutError:
+            raise account.out_of_time() from None
+        except ApiFailure as failure:
+            late = failure.retry_after and self._is_too_late(failure.retry_after)
+            why = f"; it asks for a wait of {failure.retry_after:.0f} seconds, past the deadline" if late else ""
+            raise StepFailed("error_api", f"{failure}{why}", retryable=failure.retryable) from None
+
+    def _is_too_late(self, wait: float) -> bool:
+        return wait >= self._budgets.first_to_expire().seconds_left
+
+    async def _attempt(self, turn: int, room: Room) -> None:
+        reserved = await self._reserve(turn, room)
+        cost = reserved.usd
+        try:
+            self._journal.record(reserved)
+            await self._journal.commit()
+            request = self._conversation.request(reserved.max_tokens, cache_tail=self._step.continues_conversation)
+            on_text = self._listener.begin_attempt(self._step.name)
+            answered = self._read(turn, await self._connection.send(request, on_text))
+            self._journal.record(answered)
+            cost = answered.usd
+        except ApiFailure as failure:
+            cost = cost if failure.maybe_billed else Decimal(0)
+            failed = CallFailed(reason=str(failure), unconfirmed=failure.maybe_billed, simulated=failure.simulated)
+            self._journal.record(failed)
+            raise
+        except asyncio.CancelledError:
+            self._journal.record(CallFailed(reason="given up before the reply came", unconfirmed=True))
+            raise
+        finally:
+            await self._budgets.settle(cost)
+
+    async def _reserve(self, turn: int, room: Room) -> CallReserved:
+        """Use the free bound from bytes where it holds and fits, and ask the API to count where it does not."""
+        bound = self._conversation.input_bound
+        if self._conversation.has_unmeasured_media:
+            # With no count, only the window bounds an image or a document.
+            return await self._reserve_for(turn, room, await self._counted() or self._model.context_window)
+        try:
+            return await self._reserve_for(turn, room, bound)
+        except StepFailed:
+            counted = await self._counted()
+            if counted is None or counted >= bound:
+                raise
+        return await self._reserve_for(turn, room, counted)
+
+    async def _counted(self) -> int | None:
+        tokens = await self._connection.count_tokens(self._conversation.prompt())
+        return with_margin(tokens) if tokens else None
+
+    async def _reserve_for(self, turn: int, room: Room, input_tokens: int) -> CallReserved:
+        worst = WorstCase.of(self._model, input_tokens)
+        max_tokens = await self._budgets.reserve(worst, room)
+        return CallReserved(
+            turn=turn,
+            model=self._step.model,
+            input_tokens=input_tokens,
+            max_tokens=max_tokens,
+            usd=worst.usd(max_tokens),
+        )
+
+    def _read(self, turn: int, response: Response) -> CallAnswered:
+        regional = is_regional(self._step.model) or self._connection.is_regional
+        try:
+            message = sendable(response.message)
+            usage, usd = bill(message, self._model, self._workflow.table, regional=regional)
+            return CallAnswered(
+                turn=turn,
+                content=[_checked(block) for block in message.get("content") or []],
+                stop_reason=None if message.get("stop_reason") is None else str(message["stop_reason"]),
+                stop_details=dict(message["stop_details"]) if message.get("stop_details") else None,
+                container=(message.get("container") or {}).get("id"),
+                usage=usage,
+                usd=usd,
+                simulated=response.simulated,
+            )
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            reason = f"the response is not a message of the API ({one_line(error)})"
+            raise ApiFailure(reason, retryable=False, maybe_billed=True, simulated=response.simulated) from error
+
+    def _unless_overshot(self, attempt: Attempt) -> CallAnswered:
+        """The input bound is measured, not proven. If a call ever passes its reservation, the run stops."""
+        reserved, reply = attempt.reserved, attempt.outcome
+        assert isinstance(reply, CallAnswered)
+        accounts = self._budgets.accounts()
+        # What server tools add cannot be reserved, so such a call may pass its reservation, though not a budget.
+        excused = self._conversation.has_server_tools and all(account.usd_left >= 0 for account in accounts)
+        if reply.usd > reserved.usd and not excused:
+            reason = f"a call cost {dollars(reply.usd)}, more than the {dollars(reserved.usd)} reserved for it"
+            raise StepFailed("error_max_budget_usd", reason, bars_models=True)
+        tokens, allowed = reply.usage.total_tokens, reserved.input_tokens + reserved.max_tokens
+        if tokens > allowed and any(account.tokens_left < 0 for account in accounts):
+            reason = f"a call took {tokens:,} tokens, more than the {allowed:,} reserved for it"
+            raise StepFailed("error_max_budget_tokens", reason, bars_models=True)
+        return reply
+
+
+def _wait(tries: tenacity.RetryCallState) -> float:
+    failure = tries.outcome.exception() if tries.outcome else None
+    if isinstance(failure, ApiFailure) and failure.retry_after is not None:
+        return failure.retry_after
+    return BACKOFF(tries)
+
+
+def _checked(block: Any) -> Block:
+    """A block of any type, with the fields that the loop reads from its type."""
+    read = {"text": ["text"], "tool_use": ["id", "name"]}.get(block["type"], [])
+    if not all(isinstance(block[name], str) for name in read):
+        raise ValueError(f"a {block['type']} block is malformed")
+    return dict(block)

@@ -1,0 +1,65 @@
+"""A workflow at a glance, without running it: its diagram, and the most that each path can cost."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+from tierroute.router.workflow import Workflow
+from tierroute.schemas.spec import exact
+from tierroute.steps.metering import dollars
+
+
+@dataclass(frozen=True)
+class PathCost:
+    steps: tuple[str, ...]
+    usd: Decimal
+
+
+def ceiling(workflow: Workflow, steps: Iterable[str]) -> Decimal:
+    """The most that a run through these steps can cost. A step's budget covers all its visits, so it counts once."""
+    budgets = (workflow.model_steps[name].limits.usd for name in set(steps) & {*workflow.model_steps})
+    total = sum((exact(usd or 0) for usd in budgets), Decimal(0))
+    return total if workflow.budget.usd is None else min(total, exact(workflow.budget.usd))
+
+
+def paths(workflow: Workflow) -> Iterator[PathCost]:
+    """The ways to an ending, shortest first. Of the ways through one set of steps, only the first is given."""
+    todo: deque[tuple[str, ...]] = deque([(workflow.first,)])
+    explored: set[tuple[str, frozenset[str]]] = set()
+    given: set[frozenset[str]] = set()
+    while todo:
+        path = todo.popleft()
+        visited = frozenset(path)
+        if (path[-1], visited) in explored:
+            continue
+        explored.add((path[-1], visited))
+        if visited not in given and workflow.can_end(path[-1]):
+            given.add(visited)
+            yield PathCost(path, ceiling(workflow, path))
+        todo += [(*path, to) for to in workflow.graph.successors(path[-1])]
+
+
+def mermaid(workflow: Workflow) -> str:
+    # Nodes are numbered, because a step may have a name that Mermaid reserves, such as `end`.
+    nodes = {name: f"s{index}" for index, name in enumerate(workflow.steps)}
+    lines = [f'{node}["{name}<br>{_caption(workflow, name)}"]' for name, node in nodes.items()]
+    for name, node in nodes.items():
+        for route in workflow.routes[name]:
+            bound = f"(max_visits {route.edge.max_visits})" if route.edge.max_visits else ""
+            label = " ".join(filter(None, [str(route).replace('"', ""), bound]))
+            arrow = ("-.->" if route.edge.errors else "-->") + (f'|"{_escape(label)}"|' if label else "")
+            lines.append(f"{node} {arrow} {nodes[route.edge.to]}")
+        if workflow.can_end(name):
+            lines.append(f"{node} --> result([result])")
+    return "\n    ".join(["flowchart TD", *lines])
+
+
+def _caption(workflow: Workflow, name: str) -> str:
+    if step := workflow.model_steps.get(name):
+        return _escape(f"{step.kind}, {step.model}, {dollars(exact(step.limits.usd or 0))}")
+    return " ".join([workflow.steps[name].kind, *workflow.steps[name].toolbox])
+
+
+def _escape(label: str) -> str:
+    return "".join(f"#{ord(char)};" if char in '"#<>|&`' else char for char in label)

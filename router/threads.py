@@ -1,0 +1,112 @@
+"""Crossing between sync and async code, in both directions."""
+
+import asyncio
+import contextvars
+import inspect
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from tierroute.schemas.errors import TierrouteError
+
+T = TypeVar("T")
+
+
+class _Background:
+    """The event loop behind the sync API. It outlives each call, because an async client's connections belong to it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=self._loop.run_forever, name="tierroute", daemon=True).start()
+            return self._loop
+
+    def is_current(self) -> bool:
+        try:
+            return asyncio.get_running_loop() is self._loop
+        except RuntimeError:
+            return False
+
+    def forget(self) -> None:
+        """A forked child has the parent's loop, but not the thread that runs it."""
+        self._lock, self._loop = threading.Lock(), None
+
+
+background = _Background()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=background.forget)
+
+
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine from sync code, whether or not this thread has an event loop of its own."""
+    if background.is_current():
+        work.close()
+        raise TierrouteError("the sync API would block itself inside an async tool or function; await its async form")
+    unwound = threading.Event()
+
+    async def run() -> T:
+        try:
+            return await work
+        finally:
+            unwound.set()
+
+    future = asyncio.run_coroutine_threadsafe(run(), background.loop)
+    try:
+        return future.result()
+    except KeyboardInterrupt:
+        future.cancel()
+        unwound.wait(timeout=5)  # Let the run write its last journal entries.
+        raise
+
+
+async def on_background_loop(work: Coroutine[Any, Any, T]) -> T:
+    if background.is_current():
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, background.loop))
+
+
+async def in_thread(fn: Callable[[], T]) -> T:
+    """Run blocking code on a thread of its own.
+
+    Not in a pool: time in its queue would count against a tool's timeout, and a hung tool would block the exit.
+    """
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(fn())
+        except StopIteration as error:  # A future cannot carry this one.
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def call_user_code(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a sync or async function. Whatever goes wrong in it comes out as an ordinary exception."""
+    try:
+        is_async = inspect.iscoroutinefunction(fn)
+        result = fn(*args, **kwargs) if is_async else await in_thread(lambda: fn(*args, **kwargs))
+        return await result if inspect.isawaitable(result) else result
+    except (SystemExit, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise
+        raise RuntimeError(repr(error)) from error
+
+
+def one_line(error: BaseException) -> str:
+    """An exception for a model or a result to show: its type and the start of its message, with no stack trace."""
+    message = str(error).strip().partition("\n")[0][:500]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

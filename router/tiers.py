@@ -1,0 +1,63 @@
+"""Builds the ordinary workflows behind `Router.tiers`."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from tierroute.router.threads import call_user_code
+from tierroute.schemas.edges import Edge
+from tierroute.schemas.errors import Reject, WorkflowError
+from tierroute.steps.model_steps import Classify, Prompt
+from tierroute.steps.outputs import WHOLE
+from tierroute.steps.plain_steps import Context, Function
+from tierroute.steps.step import Step
+
+_PICK = """\
+Choose the model that will answer the message. Do not answer it yourself.
+From the cheapest to the most capable, the models are: {names}.
+Choose the cheapest that is likely to get it right. The first suits simple, routine requests; keep the last for hard \
+reasoning and for requests where a mistake is costly."""
+
+
+def tier_steps(
+    prompt: str | None, output: Any, check: Callable[[Any], Any] | None, models: Sequence[str]
+) -> list[Step]:
+    if isinstance(models, str) or not models or len(set(models)) < len(models):
+        raise WorkflowError("models: give a list of different models, from the cheapest to the most capable")
+    tiers = {re.sub(r"[^\w-]", "-", model): model for model in models}
+    return _picked(prompt, output, tiers) if check is None else _cascade(prompt, output, check, tiers)
+
+
+def _picked(prompt: str | None, output: Any, tiers: dict[str, str]) -> list[Step]:
+    answerers: list[Step] = [
+        Prompt(name, model=model, prompt=prompt, output=output, sees=()) for name, model in tiers.items()
+    ]
+    if len(tiers) == 1:
+        return answerers
+    literal: Any = Literal
+    task = f"\n\nThe model will have these instructions:\n{prompt}" if prompt else ""
+    pick = Classify(
+        "pick",
+        model=next(iter(tiers.values())),
+        prompt=_PICK.format(names=", ".join(tiers)) + task,
+        output=literal[tuple(tiers)],
+        next=[Edge(name, when={WHOLE: name}) for name in tiers],
+    )
+    return [pick, *answerers]
+
+
+def _cascade(prompt: str | None, output: Any, check: Callable[[Any], Any], tiers: dict[str, str]) -> list[Step]:
+    async def run_check(context: Context) -> None:
+        verdict = await call_user_code(check, context.previous)
+        if verdict not in (True, False, None):
+            raise TypeError(f"check must return True or False, or raise Reject; it returned {type(verdict).__name__}")
+        if verdict is not None and not verdict:
+            raise Reject("the answer did not pass its check")
+
+    steps: list[Step] = []
+    for (name, model), above in zip(tiers.items(), [*list(tiers)[1:], None], strict=True):
+        # Only a wrong answer moves up. A spent budget is a limit, and says nothing of how hard the task is.
+        up = [Edge(above, on=["error_rejected", "error_max_structured_output_retries"])] if above else []
+        steps.append(Prompt(name, model=model, prompt=prompt, output=output, next=[Edge(f"check_{name}"), *up]))
+        steps.append(Function(f"check_{name}", run_check, next=up))
+    return steps

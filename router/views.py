@@ -1,0 +1,111 @@
+"""Reads a run's state as the result that callers get."""
+
+from collections import defaultdict
+from copy import deepcopy
+from decimal import Decimal
+from typing import Any
+
+from tierroute.router.workflow import Workflow
+from tierroute.schemas.journal import CallAnswered, StepFinished
+from tierroute.schemas.results import EdgeTaken, Failure, Paused, ReceiptLine, Result, Success, Usage, Write
+from tierroute.steps.outcomes import Output
+from tierroute.steps.outputs import InvalidOutput
+from tierroute.steps.state import Attempt, RunState, WriteRecord, result_data
+
+
+class RunView:
+    def __init__(self, workflow: Workflow, state: RunState) -> None:
+        self.workflow = workflow
+        self._state = state
+        self._outputs: dict[tuple[str, int], Output] = {}
+
+    def remember(self, finished: StepFinished, output: Output) -> None:
+        """Keep the very value that a step made. Only a resumed run has to rebuild it from JSON."""
+        self._outputs[finished.step, finished.visit] = output
+
+    def output_of(self, finished: StepFinished) -> Output:
+        if (finished.step, finished.visit) not in self._outputs:
+            self.remember(finished, Output(self._restore(finished), finished.output, finished.typed_by))
+        return self._outputs[finished.step, finished.visit]
+
+    def final_output(self) -> Any:
+        """The output that stands, held to the router's type."""
+        standing, wanted = self._state.standing, self.workflow.output
+        output = self.output_of(standing) if standing else Output(None, None)
+        if wanted is None:
+            return output.value
+        try:
+            return wanted.adopt(output.value, output.data)
+        except InvalidOutput as problem:
+            raise InvalidOutput(f"the run ended with an output that is not {wanted.name}: {problem}") from None
+
+    def last_words(self) -> object:
+        """What the caller is left with: the answer, or the question that the run waits on."""
+        stopped, standing = self._state.stopped, self._state.standing
+        if stopped is None or stopped.error:
+            return None
+        return stopped.pending[0].question if stopped.pending else standing and standing.output
+
+    def result(self) -> Result[Any]:
+        stopped = self._state.stopped
+        assert stopped is not None
+        if stopped.pending:
+            return Paused(**self._summary(), pending=deepcopy(stopped.pending))
+        if stopped.error:
+            return Failure(**self._summary(), **stopped.error.model_dump())
+        return Success(**self._summary(), output=self.final_output())
+
+    def _restore(self, finished: StepFinished) -> Any:
+        maker = self.workflow.steps.get(finished.typed_by or "")
+        try:
+            return (
+                maker.output_type.restore(finished.output) if maker and maker.output_type else deepcopy(finished.output)
+            )
+        except InvalidOutput:  # A function is free to return something else than its annotation says.
+            return deepcopy(finished.output)
+
+    def _summary(self) -> dict[str, Any]:
+        state, receipt = self._state, _receipt(self._state.attempts)
+        return {
+            "run_id": state.header.run_id,
+            "path": state.path,
+            "edges": [EdgeTaken(step=done.step, to=done.to, why=done.why) for done in state.finished],
+            "outputs": {name: self.output_of(done).value for name, done in state.outputs.items()},
+            "facts": deepcopy(state.fact_values),
+            "reviews": [done.judgement for done in state.finished if done.judgement],
+            "writes": [_write(write) for write in state.writes],
+            "recovered": [done.error for done in state.finished if done.error],
+            "cost_usd": state.run_spend.usd,
+            "usage": sum((line.usage for line in receipt), Usage()),
+            "turns": state.run_spend.turns,
+            "receipt": receipt,
+            "simulated": any(attempt.outcome.simulated for attempt in state.attempts if attempt.outcome),
+        }
+
+
+def _receipt(attempts: list[Attempt]) -> list[ReceiptLine]:
+    groups: defaultdict[tuple[str, str], list[Attempt]] = defaultdict(list)
+    for attempt in attempts:
+        groups[attempt.reserved.step, attempt.reserved.model].append(attempt)
+    return [_receipt_line(step, model, group) for (step, model), group in groups.items()]
+
+
+def _receipt_line(step: str, model: str, attempts: list[Attempt]) -> ReceiptLine:
+    replies = [attempt.outcome for attempt in attempts if isinstance(attempt.outcome, CallAnswered)]
+    unconfirmed = [attempt.reserved.usd for attempt in attempts if attempt.is_unconfirmed]
+    return ReceiptLine(
+        step=step,
+        model=model,
+        calls=len(replies) + len(unconfirmed),
+        usage=sum((reply.usage for reply in replies), Usage()),
+        cost_usd=sum([*(reply.usd for reply in replies), *unconfirmed], Decimal(0)),
+        unconfirmed_calls=len(unconfirmed),
+        unconfirmed_usd=sum(unconfirmed, Decimal(0)),
+    )
+
+
+def _write(write: WriteRecord) -> Write:
+    step, call, finished = write.started.step, write.started.call.model_copy(deep=True), write.finished
+    if finished is None:
+        return Write(step=step, call=call, status="in_doubt")
+    return Write(step=step, call=call, status="failed" if finished.error else "done", result=result_data(finished))

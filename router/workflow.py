@@ -1,0 +1,187 @@
+"""A workflow: steps and rules that have been checked against each other, and what follows from their graph."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pydantic import InstanceOf
+
+from tierroute.schemas.errors import WorkflowError
+from tierroute.schemas.limits import Budget, Permissions, Quota
+from tierroute.schemas.models import Model, ModelTable
+from tierroute.schemas.spec import Spec, suggest
+from tierroute.steps.model_steps import ModelStep
+from tierroute.steps.outputs import WHOLE, OutputType, shape_of
+from tierroute.steps.plain import digest
+from tierroute.steps.review import Review
+from tierroute.steps.routing import Route, tests_of
+from tierroute.steps.shapes import Shape
+from tierroute.steps.step import Step
+from tierroute.steps.wire_schema import UnusableSchema
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkflowSpec(Spec):
+    """A workflow as its author wrote it, in Python or in a file."""
+
+    steps: Sequence[InstanceOf[Step]]
+    output: Any
+    budget: Budget | None
+    quotas: Sequence[Quota]
+    permissions: Permissions | None
+    model_table: Sequence[Model]
+
+    def fault(self, problem: str, *option: str | int) -> WorkflowError:
+        return WorkflowError(problem, option=option)
+
+
+class Workflow:
+    def __init__(self, spec: WorkflowSpec) -> None:
+        self.budget = spec.budget or Budget()
+        self.quotas = spec.quotas
+        self.permissions = spec.permissions or Permissions()
+        self.table = ModelTable(spec.model_table)
+        self.steps = {step.name: self._with_wire_id(step) for step in _distinct(spec)}
+        self.first = spec.steps[0].name
+        self.graph = _graph(self.steps)
+        try:
+            self.output = None if spec.output is None else OutputType(spec.output)
+        except UnusableSchema as error:
+            raise spec.fault(f"output: {error}", "output") from None
+        for step in self.steps.values():
+            if isinstance(step, Review) and step.output is None:
+                self.steps[step.name] = replace(step, output=self._draft_type(step))
+        self.routes = {name: self._routes(step) for name, step in self.steps.items()}
+
+    @cached_property
+    def model_steps(self) -> dict[str, ModelStep]:
+        return {name: step for name, step in self.steps.items() if isinstance(step, ModelStep)}
+
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        """The table's row for each model id that is sent."""
+        return {step.model: row for step in self.model_steps.values() if (row := self.table.find(step.model))}
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(*(step.identity() for step in self.steps.values()))
+
+    @cached_property
+    def reviews_ahead(self) -> dict[str, list[Review]]:
+        """For each step that is not a review, the reviews that can come after it."""
+        reviews = [step for step in self.steps.values() if isinstance(step, Review)]
+        before = {review.name: self.steps_before(review.name) for review in reviews}
+        return {
+            name: [] if isinstance(step, Review) else [review for review in reviews if name in before[review.name]]
+            for name, step in self.steps.items()
+        }
+
+    @cached_property
+    def speakers(self) -> set[str]:
+        """The steps whose text can reach the caller with no other model in between."""
+        return {
+            name
+            for name, step in self.model_steps.items()
+            if step.output_type.is_text and not isinstance(step, Review) and self._is_heard(name, set())
+        }
+
+    def steps_before(self, name: str) -> set[str]:
+        """The steps that can have run when this one is entered. In a cycle that includes itself."""
+        import networkx as nx
+
+        direct = set(self.graph.predecessors(name))
+        return direct.union(*(nx.ancestors(self.graph, step) for step in direct))
+
+    def makers_after(self, name: str) -> list[Step]:
+        """The steps whose output can be standing when this one has finished."""
+        step = self.steps[name]
+        return [step] * step.makes_output + (self.makers_before(name) if step.passes_output_on else [])
+
+    def makers_before(self, name: str, *, across_errors: bool = False) -> list[Step]:
+        """The steps whose output can be standing when this one is entered."""
+        makers, todo, seen = {}, [name], {name}
+        while todo:
+            for source, _, index in self.graph.in_edges(todo.pop(), keys=True):
+                step = self.steps[source]
+                edge = step.edges[index]
+                if step.makes_output and not edge.errors:
+                    makers[source] = step
+                if source not in seen and (across_errors if edge.errors else step.passes_output_on):
+                    seen.add(source)
+                    todo.append(source)
+        return list(makers.values())
+
+    def shape_after(self, name: str, fields: Sequence[str]) -> Shape:
+        """The shape of a field of this step's output. It is empty if the step cannot produce that field."""
+        step = self.steps[name]
+        if isinstance(step, Review) and list(fields) == ["verdict"]:
+            return step.first_ruling.shape.field("verdict")
+        shape = Shape.union(shape_of(maker.output_type) for maker in self.makers_after(name))
+        if list(fields) == [WHOLE] and not shape.fields:
+            return shape
+        for field in fields:
+            shape = shape.field(field)
+        return shape
+
+    def can_end(self, name: str) -> bool:
+        """Whether the step may succeed and match no edge. Only single tests of listed values prove otherwise."""
+        routes = [r for r in self.routes[name] if not r.edge.errors and r.edge.max_visits is None]
+        if any(not route.tests for route in routes):
+            return False
+        tests = [route.tests[0] for route in routes if len(route.tests) == 1 and route.tests[0].source is None]
+        for key, fields in {test.key: test.fields for test in tests}.items():
+            shape = self.shape_after(name, fields)
+            rivals = [test for test in tests if test.key == key]
+            if shape.is_enumerable and all(any(t.holds_for(value) for t in rivals) for value in shape.listed):
+                return False
+        return True
+
+    def _is_heard(self, name: str, seen: set[str]) -> bool:
+        onward = {route.edge.to for route in self.routes[name] if not route.edge.errors} - {*self.model_steps} - seen
+        return self.can_end(name) or any(
+            self.steps[to].kind == "ask" or (self.steps[to].passes_output_on and self._is_heard(to, seen | onward))
+            for to in onward
+        )
+
+    def _routes(self, step: Step) -> list[Route]:
+        return [
+            Route(edge, tests_of(edge, self.steps), isinstance(self.steps[edge.to], ModelStep)) for edge in step.edges
+        ]
+
+    def _with_wire_id(self, step: Step) -> Step:
+        return replace(step, model=self.table.wire_id(step.model)) if isinstance(step, ModelStep) else step
+
+    def _draft_type(self, review: Review) -> Any:
+        makers = self.makers_before(review.name, across_errors=True)
+        types = {made.name: made.annotation for step in makers if step is not review and (made := step.output_type)}
+        if len(types) > 1:
+            raise review.fault(f"its drafts can be {' or '.join(types)}; say which it returns with `output`")
+        return next(iter(types.values()), self.output.annotation if self.output else None)
+
+
+def _distinct(spec: WorkflowSpec) -> Iterator[Step]:
+    if not spec.steps:
+        raise spec.fault("a workflow needs at least one step", "steps")
+    names = [step.name for step in spec.steps]
+    for index, step in enumerate(spec.steps):
+        if step.name in names[:index]:
+            raise spec.fault(f"two steps are named {step.name!r}", "steps", index, "name")
+        yield step
+
+
+def _graph(steps: dict[str, Step]) -> "nx.MultiDiGraph[str]":
+    import networkx as nx  # Slow to import, and not needed until a router is built.
+
+    graph: nx.MultiDiGraph[str] = nx.MultiDiGraph()
+    graph.add_nodes_from(steps)
+    for step in steps.values():
+        for index, edge in enumerate(step.edges):
+            if edge.to not in steps:
+                problem = f"there is no step {edge.to!r} to go to; {suggest(edge.to, steps)}"
+                raise step.fault(problem, *step.option_of_edge(index))
+            graph.add_edge(step.name, edge.to, key=index)
+    return graph

@@ -1,0 +1,203 @@
+"""Builds from a workflow file the same steps and options that Python code would."""
+
+import dataclasses
+import importlib
+import json
+import sys
+import traceback
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from tierroute.router.files import decode, read_bytes
+from tierroute.router.inline_schema import SCALARS, inline_type
+from tierroute.router.threads import one_line
+from tierroute.router.yaml_document import MAX_BYTES, YamlDocument
+from tierroute.schemas.edges import Edge, Ref
+from tierroute.schemas.errors import InputError, OptionPath, WorkflowError
+from tierroute.schemas.limits import Budget, Permissions, Quota
+from tierroute.schemas.models import Model, Prices
+from tierroute.schemas.spec import suggest
+from tierroute.steps.model_steps import Classify, Loop, Prompt
+from tierroute.steps.plain_steps import Ask, Call, Function
+from tierroute.steps.review import Review
+from tierroute.steps.step import Step
+
+T = TypeVar("T")
+Reader = Callable[[Any, OptionPath], Any]
+
+KINDS: dict[str, type[Step]] = {kind.kind: kind for kind in (Classify, Loop, Review, Prompt, Call, Function, Ask)}
+_ROUTER_OPTIONS = ("output", "budget", "quotas", "permissions", "retries", "model_table", "make_deps")
+
+
+class WorkflowFile:
+    def __init__(self, path: Path) -> None:
+        self._document = YamlDocument(path)
+        self._data = self._document.data
+        self._module: ModuleType | None = None
+        self._inline_types: dict[str, Any] = {}
+        # How the value under each key is read. Any other key's value is passed as it stands.
+        self._readers: dict[str, Reader] = {
+            "output": self._output,
+            "prompt": self._prompt,
+            "budget": self._spec_reader(Budget),
+            "permissions": self._spec_reader(Permissions),
+            "prices": self._spec_reader(Prices),
+            "long_prompt_prices": self._spec_reader(Prices),
+            "quotas": _each(self._spec_reader(Quota)),
+            "model_table": _each(self._spec_reader(Model)),
+            "next": self._next,
+            "tools": _each(lambda tool, at: tool if isinstance(tool, dict) else self._named(tool, at)),
+            "arguments": _with_references,
+            "question": _with_references,
+            **dict.fromkeys(("tool", "fn", "make_deps"), self._named),
+        }
+        with self._located():
+            _check_keys(
+                self._data, ("version", "module", "steps", "stand_in", *_ROUTER_OPTIONS), ("version", "steps"), ()
+            )
+            if self._data["version"] != 1:
+                raise WorkflowError("version: this release reads version 1", option=("version",))
+            self._module = self._import(self._data["module"]) if "module" in self._data else None
+            self.steps: list[Step] = _each(self._step)(self._data["steps"], ("steps",))
+            self.options = self._read({key: self._data[key] for key in _ROUTER_OPTIONS if key in self._data}, ())
+            self.stand_in = self._named(self._data["stand_in"], ("stand_in",)) if "stand_in" in self._data else None
+
+    def build(self, router: Callable[..., T], **options: Any) -> T:
+        with self._located():
+            return router(*self.steps, **(self.options | options))
+
+    @contextmanager
+    def _located(self) -> Iterator[None]:
+        """Give an error its file and line. Its `option` starts at its step, or at the top if it names none."""
+        try:
+            yield
+        except WorkflowError as error:
+            names = self._step_names()
+            if error.step and error.step in names:
+                error.option = ("steps", names.index(error.step), *error.option)
+            elif error.option[:1] == ("steps",) and error.option[1:]:
+                error.step = names[int(error.option[1])]
+            error.location = error.location or self._document.location(error.option)
+            raise
+
+    def _step_names(self) -> list[str | None]:
+        steps = self._data.get("steps") if isinstance(self._data, dict) else None
+        if not isinstance(steps, list):
+            return []
+        return [str(step["name"]) if isinstance(step, dict) and "name" in step else None for step in steps]
+
+    def _step(self, data: Any, at: OptionPath) -> Step:
+        _check_keys(data, data if isinstance(data, dict) else (), ("name", "kind"), at)
+        if (kind := str(data["kind"])) not in KINDS:
+            raise WorkflowError(f"kind: there is no {kind!r}; {suggest(kind, KINDS)}", option=(*at, "kind"))
+        return self._spec(KINDS[kind], {key: value for key, value in data.items() if key != "kind"}, at)
+
+    def _spec_reader(self, spec: type[Any]) -> Reader:
+        return lambda data, at: self._spec(spec, data, at)
+
+    def _spec(self, spec: type[T], data: Any, at: OptionPath) -> T:
+        fields = dataclasses.fields(spec)  # type: ignore[arg-type]
+        required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
+        _check_keys(data, [field.name for field in fields], required, at)
+        options = self._read(data, at)
+        try:
+            return spec(**options)
+        except WorkflowError as error:
+            raise WorkflowError(error.problem, option=(*at, *error.option)) from None
+
+    def _read(self, data: dict[str, Any], at: OptionPath) -> dict[str, Any]:
+        return {
+            key: self._readers[key](value, (*at, key)) if key in self._readers and value is not None else value
+            for key, value in data.items()
+        }
+
+    def _next(self, data: Any, at: OptionPath) -> Any:
+        if isinstance(data, list):
+            return _each(self._next)(data, at)
+        return data if isinstance(data, str) else self._spec(Edge, data, at)
+
+    def _output(self, data: Any, at: OptionPath) -> Any:
+        if isinstance(data, str) and data.rstrip("?[]") not in SCALARS:
+            return self._named(data, at)
+        # The same schema written twice is one type.
+        return self._inline_types.setdefault(json.dumps(data), inline_type(data, "Output", at))
+
+    def _prompt(self, data: Any, at: OptionPath) -> Any:
+        """Text, `{file: name}`, or a list of these, which are joined as paragraphs."""
+        if isinstance(data, list):
+            return "\n\n".join(_each(self._prompt)(data, at))
+        if isinstance(data, str):
+            return data
+        _check_keys(data, ["file"], ["file"], at)
+        path = self._beside(data["file"])
+        try:
+            return decode(read_bytes(path, limit=MAX_BYTES), str(path)).strip()
+        except InputError as error:
+            raise WorkflowError(f"prompt: {error}", option=at) from None
+
+    def _named(self, name: Any, at: OptionPath) -> Any:
+        if self._module is None:
+            raise WorkflowError(f"{name!r} must come from a Python file, and the workflow names no `module`", option=at)
+        if not hasattr(self._module, str(name)):
+            public = [known for known in vars(self._module) if not known.startswith("_")]
+            raise WorkflowError(f"{self._data['module']} has no {name!r}; {suggest(name, public)}", option=at)
+        return getattr(self._module, name)
+
+    def _import(self, name: Any) -> ModuleType:
+        """Load the file within a package of its own, so that it can import its neighbours and meets no other's."""
+        path = self._beside(name)
+        if path.suffix != ".py" or not path.is_file():
+            raise WorkflowError(f"module: there is no Python file {path}", option=("module",))
+        package = ModuleType(f"_tierroute_workflow_{uuid.uuid4().hex}")
+        package.__path__ = [str(path.parent.resolve())]
+        sys.modules[package.__name__] = package
+        try:
+            return importlib.import_module(f"{package.__name__}.{path.stem}")
+        except Exception as error:
+            raise WorkflowError(
+                f"module: {name} failed to load: {_explain(error, path)}", option=("module",)
+            ) from error
+
+    def _beside(self, name: Any) -> Path:
+        return self._document.path.parent / str(name).replace("\\", "/")
+
+
+def _explain(error: Exception, module: Path) -> str:
+    if isinstance(error, ModuleNotFoundError) and module.with_name(f"{error.name}.py").exists():
+        return f"import the file beside it relatively, as `from . import {error.name}`"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == module.resolve()]
+    return one_line(error) + (f" (line {frames[-1].lineno})" if frames else "")
+
+
+def _each(read: Reader) -> Reader:
+    def read_all(data: Any, at: OptionPath) -> list[Any]:
+        if not isinstance(data, list):
+            raise WorkflowError(f"{at[-1]}: expected a list", option=at)
+        return [read(item, (*at, index)) for index, item in enumerate(data)]
+
+    return read_all
+
+
+def _with_references(data: Any, at: OptionPath) -> Any:
+    """`{ref: parse.order_id}` is a `Ref`, at any depth."""
+    if isinstance(data, dict):
+        if list(data) == ["ref"] and isinstance(data["ref"], str):
+            return Ref(data["ref"])
+        return {key: _with_references(value, at) for key, value in data.items()}
+    return [_with_references(item, at) for item in data] if isinstance(data, list) else data
+
+
+def _check_keys(data: Any, known: Collection[str], required: Collection[str], at: OptionPath) -> None:
+    if not isinstance(data, dict):
+        keys = ", ".join(required or known)
+        raise WorkflowError(f"expected a mapping with keys such as {keys}, and found {repr(data)[:60]}", option=at)
+    for key in data:
+        if key not in known:
+            raise WorkflowError(f"unknown key {key!r}; {suggest(key, known)}", option=(*at, key))
+    for key in required:
+        if key not in data:
+            raise WorkflowError(f"the key {key!r} is missing", option=at)
