@@ -1,0 +1,93 @@
+# The fixed chain: parse, look up, classify, reply. It has the policy, the tools and the hand-off of loop.yaml,
+# but this file decides which tool runs when, and nothing is reviewed.
+version: 1
+module: desk.py
+output: Decision
+make_deps: open_desk
+stand_in: stand_in  # Answers in place of the models under --simulate.
+
+budget: {usd: 0.50, seconds: 300}
+permissions:
+  allow: [create_claim, escalate_to_human]  # issue_refund is left out, so a refund pauses the run for approval.
+
+steps:
+  - name: parse
+    kind: classify
+    model: haiku
+    prompt: [{file: prompts/policy.md}, {file: prompts/parse.md}]
+    output: Parsed
+    budget: {usd: 0.01}
+    next:
+      - {to: classify, when: {order_id: null}}
+      - {to: find_order, when: {email: null}}
+      - {to: find_customer}
+      - {to: give_up, on: error}
+
+  - name: find_customer
+    kind: call
+    tool: lookup_customer
+    arguments: {email: {ref: parse.email}}
+    next:
+      - {to: find_order}
+      - {to: find_order, on: error}
+
+  - name: find_order
+    kind: call
+    tool: lookup_order
+    arguments: {order_id: {ref: parse.order_id}}
+    next:
+      - {to: classify}
+      - {to: classify, on: error}  # It is shown the error, so it can ask about an id that was not found.
+
+  - name: classify
+    kind: classify
+    model: sonnet
+    prompt: [{file: prompts/policy.md}, {file: prompts/classify.md}]
+    output: Plan
+    budget: {usd: 0.25}
+    next:  # A clarify matches no edge: its question is the reply.
+      - {to: hand_off, when: {action: escalate}}
+      - {to: reply, when: {queue: deny}}
+      - {to: refund, when: {action: route, refund_usd: {gt: 0}}}
+      - {to: open_claim, when: {action: route}}
+      - {to: give_up, on: error}
+
+  - name: refund
+    kind: call
+    tool: issue_refund
+    arguments: {order_id: {ref: facts.order_id}, amount: {ref: classify.refund_usd}}
+    next:
+      - {to: open_claim}
+      - {to: open_claim, on: error}  # The claim stands even if the refund is turned down.
+
+  - name: open_claim
+    kind: call
+    tool: create_claim
+    arguments: {order_id: {ref: facts.order_id}, queue: {ref: classify.queue}, defect: {ref: classify.defect}}
+    next:
+      - {to: reply}
+      - {to: give_up, on: error}
+
+  - name: reply
+    kind: prompt
+    model: haiku
+    prompt: [{file: prompts/policy.md}, {file: prompts/reply.md}]
+    budget: {usd: 0.01}
+    next:
+      - {to: assemble}
+      - {to: give_up, on: error}
+
+  - name: assemble
+    kind: function
+    fn: assemble
+
+  - name: give_up
+    kind: function
+    fn: give_up
+    next: hand_off
+
+  - name: hand_off
+    kind: call
+    tool: escalate_to_human
+    arguments: {reason: {ref: previous.reason}, message: {ref: message}, facts: {ref: facts}}
+    keep_output: true  # The run ends with the decision, not with the tool's result.

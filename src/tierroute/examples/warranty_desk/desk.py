@@ -1,0 +1,170 @@
+"""Everything that loop.yaml and chain.yaml name: what the desk answers, its tools, and its fixed rules."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from tierroute import Context, Reject, ToolError, tool
+
+from .database import Database, Order
+from .stand_in import stand_in as stand_in  # Imported for the workflow files, which name it.
+
+# What the models answer. Docstrings and descriptions here are sent to them, as part of the schema.
+
+QUEUES = {"clarify": ["none"], "route": ["repair", "replace", "deny"], "escalate": ["human"]}
+
+
+class Draft(BaseModel):
+    """What should happen to a customer's email."""
+
+    action: Literal["clarify", "route", "escalate"]
+    queue: Literal["repair", "replace", "deny", "human", "none"]
+    reason: str = Field(min_length=1, description="One or two sentences that the customer may be shown.")
+    question: str | None = Field(default=None, description="The one question for the customer. Null unless clarifying.")
+
+    # The API cannot enforce a rule across fields. tierroute checks it, and the model is asked to mend its answer.
+    @model_validator(mode="after")
+    def _fits_its_action(self) -> Self:
+        if self.queue not in QUEUES[self.action]:
+            raise ValueError(f"the queue for {self.action} must be {' or '.join(QUEUES[self.action])}")
+        if (self.action == "clarify") != bool(self.question and self.question.strip()):
+            raise ValueError("clarify needs a question, and no other action takes one")
+        return self
+
+
+class Decision(Draft):
+    """What the desk did with a customer's email."""
+
+    claim_id: str | None = Field(default=None, description="From create_claim. Null unless repairing or replacing.")
+
+    @model_validator(mode="after")
+    def _names_its_claim(self) -> Self:
+        if (self.queue in ("repair", "replace")) != bool(self.claim_id):
+            raise ValueError("repair and replace need the claim_id from create_claim, and no other queue takes one")
+        return self
+
+
+class Parsed(BaseModel):
+    """What to look up."""
+
+    order_id: str | None = Field(description="The order that the complaint is about.")
+    email: str | None = Field(description="The sender's address.")
+
+
+class Plan(Draft):
+    """What should happen to a customer's email, with what the tools need to carry it out."""
+
+    defect: str | None = Field(description="The fault in one sentence, for the claim. Null if there is no claim.")
+    refund_usd: float | None = Field(description="Postage to refund. Null if none is due.")
+
+
+# The tools. A model is shown the signature and the docstring, but never `deps`.
+# The fields listed in `facts` count as confirmed: later steps and the hand-off are given them.
+
+
+@dataclass(frozen=True)
+class Customer:
+    products_by_order: dict[str, str]
+    earlier_claims: int
+
+
+@dataclass(frozen=True)
+class Claim:
+    claim_id: str
+    claim_queue: str
+
+
+@tool(
+    writes=False,
+    facts=["order_id", "product", "price_usd", "days_since_purchase", "under_warranty", "earlier_claims"],
+)
+def lookup_order(order_id: str, deps: Database) -> Order:
+    """Find one order, with its retail price, its warranty and the number of the customer's earlier claims.
+
+    Not for guessing at ids, or for when you only have an email address.
+
+    Args:
+        order_id: Such as AO-12345. Letter case, spacing and the prefix do not matter.
+    """
+    if order := deps.order("AO-" + re.sub(r"\D", "", order_id)):
+        return order
+    raise ToolError(f"there is no order {order_id}", kind="not_found")
+
+
+@tool(writes=False)
+def lookup_customer(email: str, deps: Database) -> Customer:
+    """List the orders placed from an email address, to help a customer whose order id was not found.
+
+    Not for any address but the sender's, and not needed once lookup_order has found the order.
+    """
+    return Customer(deps.products_by_order(email), deps.earlier_claims(email))
+
+
+@tool(writes=True, facts=["claim_id", "claim_queue"])
+def create_claim(order_id: str, queue: Literal["repair", "replace"], defect: str, deps: Database) -> Claim:
+    """Open a warranty claim. Call it once, after lookup_order.
+
+    Not for an expired warranty, or for a case that needs a question or an escalation.
+
+    Args:
+        defect: The fault in one English sentence, for the workshop.
+    """
+    order = lookup_order(order_id, deps)
+    if not order.under_warranty:
+        raise ToolError(f"the warranty on {order.order_id} has expired", kind="not_allowed")
+    return Claim(deps.add_claim(order.order_id, queue, defect), queue)
+
+
+@tool(writes=True, facts=["refund_id"])
+def issue_refund(order_id: str, amount: float, deps: Database) -> dict[str, str]:
+    """Pay back postage that a customer spent on a faulty product. A person approves each refund first.
+
+    Not for the price of the product or for goodwill, and not for a case that gets no claim.
+
+    Args:
+        amount: In US dollars.
+    """
+    order = lookup_order(order_id, deps)
+    if not 0 < amount <= order.price_usd:
+        raise ToolError("a refund must be more than zero, and at most the price of the order", kind="not_allowed")
+    return {"refund_id": deps.add_refund(order.order_id, amount)}
+
+
+@tool(writes=True)
+def escalate_to_human(reason: str, message: str, facts: dict[str, Any], deps: Database) -> dict[str, str]:
+    """Put a case in front of a person, with the customer's message and the confirmed facts.
+
+    Not for a case that the policy settles, or that a question to the customer would.
+    """
+    return {"hand_off_id": deps.add_hand_off(reason, message, facts)}
+
+
+# The `function` steps: plain code, which no email can talk round.
+
+
+def check_claim(ctx: Context) -> None:
+    """Let a decision through only if it names the claim that this run opened, or neither has one."""
+    claim_id, queue = ctx.facts.get("claim_id"), ctx.facts.get("claim_queue")
+    if claim_id is None and ctx.previous.claim_id:
+        raise Reject(f"create_claim has opened no claim {ctx.previous.claim_id}")
+    if claim_id and (ctx.previous.claim_id, ctx.previous.queue) != (claim_id, queue):
+        raise Reject(f"create_claim opened {claim_id} in the {queue} queue, and the decision must say so")
+
+
+def give_up(ctx: Context) -> Decision:
+    """The decision for a case that the models could not settle. It takes nothing from their drafts."""
+    cause = f"{ctx.error.step} ended with {ctx.error.subtype}" if ctx.error else "its review did not settle it"
+    return Decision(action="escalate", queue="human", reason=f"A person will take over this case ({cause}).")
+
+
+def assemble(ctx: Context) -> Decision:
+    """The end of the chain. The reply supplies the wording, and can change neither the queue nor the claim."""
+    queue = ctx.outputs["classify"].queue
+    return Decision(action="route", queue=queue, reason=ctx.outputs["reply"], claim_id=ctx.facts.get("claim_id"))
+
+
+def open_desk() -> Database:
+    """The `deps` of a run. Each gets a database of its own, so that no case changes the answer to another."""
+    return Database()

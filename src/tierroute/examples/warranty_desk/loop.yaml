@@ -1,0 +1,66 @@
+# The routed loop. Haiku drafts, Sonnet works the case with tools, and Opus sees only drafts that say escalate.
+# A run starts at the first step and takes the first edge that matches. If none does, it ends with that step's output.
+version: 1
+module: desk.py
+output: Decision
+make_deps: open_desk
+stand_in: stand_in  # Answers in place of the models under --simulate.
+
+budget: {usd: 0.50, seconds: 300}
+permissions:
+  allow: [create_claim, escalate_to_human]  # issue_refund is left out, so a refund pauses the run for approval.
+
+steps:
+  - name: triage
+    kind: classify
+    model: haiku
+    prompt: [{file: prompts/policy.md}, {file: prompts/triage.md}]
+    output: Draft
+    budget: {usd: 0.01}
+    next:  # A clarify matches no edge, so it costs one Haiku call.
+      - {to: resolve, when: {action: route}}
+      - {to: review, when: {action: escalate}}
+      - {to: give_up, on: error}
+
+  - name: resolve
+    kind: loop
+    model: sonnet
+    prompt: [{file: prompts/policy.md}, {file: prompts/resolve.md}]
+    output: Decision
+    tools: [lookup_order, lookup_customer, create_claim, issue_refund]  # No hand-off: that would bypass the review.
+    budget: {usd: 0.25, turns: 8}
+    next:
+      - {to: review, when: {action: escalate}}
+      - {to: check_claim}
+      - {to: give_up, on: error}
+
+  - name: check_claim
+    kind: function
+    fn: check_claim
+    next:
+      - {to: resolve, on: error_rejected, max_visits: 1}
+      - {to: give_up, on: error}
+
+  - name: review
+    kind: review
+    model: opus
+    prompt: [{file: prompts/policy.md}, {file: prompts/review.md}]
+    output: Draft
+    budget: {usd: 0.24}
+    send_back: resolve
+    next:
+      - {to: hand_off, when: {action: escalate}}
+      - {to: resolve, max_visits: 1}  # Opus put its own draft in place, and has no tools to carry it out.
+      - {to: give_up}                 # Sonnet and Opus still disagree.
+      - {to: give_up, on: error}
+
+  - name: give_up
+    kind: function
+    fn: give_up
+    next: hand_off
+
+  - name: hand_off
+    kind: call
+    tool: escalate_to_human
+    arguments: {reason: {ref: previous.reason}, message: {ref: message}, facts: {ref: facts}}
+    keep_output: true  # The run ends with the decision, not with the tool's result.
