@@ -88,7 +88,8 @@ def lookup_order(order_id: str, deps: Database) -> Order:
     Args:
         order_id: Such as AO-12345. Letter case, spacing and the prefix do not matter.
     """
-    if order := deps.order("AO-" + re.sub(r"\D", "", order_id)):
+    digits = re.search(r"\d{5,}", order_id)
+    if digits and (order := deps.order(f"AO-{digits[0]}")):
         return order
     raise ToolError(f"there is no order {order_id}", kind="not_found")
 
