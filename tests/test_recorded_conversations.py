@@ -1,0 +1,115 @@
+"""Fifty support conversations by Claude Sonnet 4.5, from τ²-Bench, replayed through `Loop` and `Ask`."""
+
+import asyncio
+import inspect
+from collections import Counter, defaultdict, deque
+
+from tierroute import Ask, Budget, Edge, Loop, Permissions, Ref, Router, ToolError, tool
+from tierroute.testing import Reply, Simulator, ToolUse
+
+WRITES = ("book_", "cancel_", "send_", "transfer_", "update_")
+
+
+def calls_in(messages):
+    return [call for message in messages for call in message.get("tool_calls", ())]
+
+
+def said_by(role, messages):
+    return [message for message in messages if message["role"] == role]
+
+
+class Backend:
+    """Stands in for the airline: it notes each call, and gives the next recorded result."""
+
+    def __init__(self, messages):
+        self.calls = []
+        self._results = deque(said_by("tool", messages))
+
+    def answer(self, name, arguments):
+        self.calls.append((name, arguments))
+        result = self._results.popleft()
+        if result["error"]:
+            raise ToolError(result["content"])
+        return result["content"]
+
+
+def airline_tools(conversations):
+    """The tools' schemas were not recorded, so each parameter takes the type of the arguments that were."""
+    parameters = defaultdict(dict)
+    for call in calls_in(message for conversation in conversations for message in conversation["messages"]):
+        parameters[call["name"]] |= {name: type(value) for name, value in call["arguments"].items()}
+    return [airline_tool(name, types) for name, types in parameters.items()]
+
+
+def airline_tool(name, types):
+    async def call(deps, **arguments):
+        return deps.answer(name, arguments)
+
+    call.__signature__ = inspect.Signature(
+        inspect.Parameter(parameter, inspect.Parameter.KEYWORD_ONLY, annotation=annotation)
+        for parameter, annotation in ({"deps": Backend} | types).items()
+    )
+    return tool(name=name, description=name.replace("_", " "), writes=name.startswith(WRITES))(call)
+
+
+def as_reply(message):
+    text = [message["content"]] if message["content"] else []
+    calls = [ToolUse(call["name"], call["arguments"], id=call["id"]) for call in calls_in([message])]
+    return Reply(*text, *calls, stop_reason=message["stop_reason"], output_tokens=message["usage"]["completion_tokens"])
+
+
+async def replay(messages, policy, tools):
+    greeting, *rest = messages
+    # The customer's last words end the conversation, and were never answered.
+    opening, *replies, _ = (message["content"] for message in said_by("user", rest))
+    turns = said_by("assistant", rest)
+    sim, backend = Simulator(*map(as_reply, turns)), Backend(rest)
+    desk = Router(
+        Loop("agent", prompt=policy, tools=tools, budget=Budget(usd=2, turns=50), next="ask"),
+        Ask("ask", question=Ref("agent"), next=[Edge("agent", max_visits=50)]),
+        client=sim.async_client(),
+        permissions=Permissions(allow=[each.name for each in tools if each.writes]),
+    )
+
+    results = [await desk.arun(opening, history=[greeting], deps=backend)]
+    for reply in replies:
+        results.append(await desk.aresume(results[-1].run_id, reply=reply, deps=backend))
+
+    assert sim.rejected == []
+    assert [result.subtype for result in results] == ["paused"] * len(results)
+    questions = [turn["content"] for turn in turns if turn["stop_reason"] == "end_turn"]
+    assert [item.question for result in results for item in result.pending] == questions
+    assert backend.calls == [(call["name"], call["arguments"]) for call in calls_in(rest)]
+    assert len(sim.requests) == len(turns)
+    assert results[-1].cost_usd == sim.bill
+
+    # The model was sent the conversation as it was recorded, with nothing of the workflow's in between.
+    last = sim.requests[-1]
+    assert last.messages[0]["content"][0]["text"] == greeting["content"]
+    assert last.text == "\n".join([opening, *replies])
+    for sent, result in zip(last.tool_results, said_by("tool", rest), strict=True):
+        assert sent.is_error == result["error"]
+        assert result["content"] in sent.text if result["error"] else result["content"] == sent.text
+
+    usage = results[-1].usage
+    return Counter(
+        conversations=1,
+        requests=len(sim.requests),
+        tool_calls=len(backend.calls),
+        questions=len(questions),
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=usage.cache_read_input_tokens,
+    )
+
+
+def test_recorded_conversations_replay_call_for_call(recorded):
+    conversations, policy = recorded("tau2_airline_sonnet45.jsonl"), recorded("tau2_airline_policy.md")
+    tools = airline_tools(conversations)
+
+    totals = sum((asyncio.run(replay(each["messages"], policy, tools)) for each in conversations), Counter())
+
+    assert [totals[name] for name in ("conversations", "requests", "tool_calls", "questions")] == [50, 467, 371, 250]
+    # Each conversation starts on a cold cache.
+    share = totals["cached_tokens"] / totals["prompt_tokens"]
+    print(f"{share:.1%} of {totals['prompt_tokens']:,} simulated input tokens were read from the cache")
+    assert share > 0.8
