@@ -89,11 +89,15 @@ class Connection:
         return await self._either(with_async_client, with_sync_client)
 
     async def _stream(self, request: dict[str, Any], on_text: OnText | None) -> Response:
-        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+        loop, home, abandoned = asyncio.get_running_loop(), threading.current_thread(), threading.Event()
 
         def relay(text: str) -> None:
-            if on_text and not abandoned.is_set():
-                loop.call_soon_threadsafe(lambda: abandoned.is_set() or on_text(text))
+            if on_text is None or abandoned.is_set():
+                return
+            if threading.current_thread() is home:
+                on_text(text)
+            else:
+                loop.call_soon_threadsafe(relay, text)
 
         streamed = StreamedMessage(relay)
 
@@ -113,7 +117,6 @@ class Connection:
 
         try:
             simulated = await self._either(with_async_client, with_sync_client)
-            await asyncio.sleep(0)  # The last deltas may still be on their way.
         finally:
             abandoned.set()
         if not streamed.is_complete:

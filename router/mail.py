@@ -5,6 +5,7 @@ import email
 import email.policy
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from email.message import EmailMessage
 from typing import cast
 
@@ -77,17 +78,22 @@ def _payload(part: EmailMessage) -> bytes:
     return cast("bytes | None", part.get_payload(decode=True)) or b""
 
 
-def _text(part: EmailMessage, name: str) -> str:
+def _decoded(part: EmailMessage, name: str) -> str:
+    """By the declared charset. Mail programs use the web's names, by which iso-8859-1 means Windows-1252."""
     import webencodings
+
+    label = part.get_content_charset("us-ascii")
+    if label != "us-ascii":  # That one says nothing: it is the default, whatever the bytes are.
+        web = webencodings.lookup(label)
+        with suppress(LookupError, ValueError):
+            return _payload(part).decode(web.codec_info.name if web and web.name != "replacement" else label, "replace")
+    return decode(_payload(part), f"{name}: its body")
+
+
+def _text(part: EmailMessage, name: str) -> str:
     from inscriptis import get_text
 
-    # Mail programs use the web's names for charsets, by which iso-8859-1 means Windows-1252 and gb2312 means GBK.
-    label = part.get_content_charset("us-ascii")
-    declared = None if label == "us-ascii" else webencodings.lookup(label)
-    if declared and declared.name != "replacement":
-        text = re.sub(r"\r\n?", "\n", webencodings.decode(_payload(part), declared)[0])
-    else:
-        text = decode(_payload(part), f"{name}: its body")
+    text = re.sub(r"\r\n?", "\n", _decoded(part, name).removeprefix("\ufeff"))
     if part.get_content_subtype() == "html":
         text = get_text(text)
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.split("\n"))).strip()
@@ -102,5 +108,6 @@ def _attachment(part: EmailMessage, name: str, media: list[Block]) -> str:
         media.append(block)
         return f"{label} ({block['source']['media_type']})"
     if part.get_content_maintype() == "text":
-        return f"{label} ({part.get_content_type()})\n{_text(part, name)}"
+        with suppress(InputError):
+            return f"{label} ({part.get_content_type()})\n{_text(part, name)}"
     return f"{label} ({part.get_content_type()}, not shown)"

@@ -103,8 +103,7 @@ class ModelCalls:
         """Use the free bound from bytes where it holds and fits, and ask the API to count where it does not."""
         bound = self._conversation.input_bound
         if self._conversation.has_unmeasured_media:
-            # With no count, only the window bounds an image or a document.
-            return await self._reserve_for(turn, room, await self._counted() or self._model.context_window)
+            return await self._reserve_for_media(turn, room)
         try:
             return await self._reserve_for(turn, room, bound)
         except StepFailed:
@@ -112,6 +111,15 @@ class ModelCalls:
             if counted is None or counted >= bound:
                 raise
         return await self._reserve_for(turn, room, counted)
+
+    async def _reserve_for_media(self, turn: int, room: Room) -> CallReserved:
+        counted = await self._counted()
+        try:
+            return await self._reserve_for(turn, room, counted or self._model.context_window)
+        except StepFailed as failure:
+            if counted is None:
+                failure.reason += " (its images or documents could not be counted, so only the window bounds them)"
+            raise
 
     async def _counted(self) -> int | None:
         tokens = await self._connection.count_tokens(self._conversation.prompt())

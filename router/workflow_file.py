@@ -103,7 +103,7 @@ class WorkflowFile:
         fields = dataclasses.fields(spec)  # type: ignore[arg-type]
         required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
         _check_keys(data, [field.name for field in fields], required, at)
-        options = self._read(data, at)
+        options = data if spec is Prices else self._read(data, at)  # A price, too, is called `output`.
         try:
             return spec(**options)
         except WorkflowError as error:

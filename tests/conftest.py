@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+from support import Shop
 
 RECORDINGS = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -13,7 +14,8 @@ def no_credentials(monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.startswith(("ANTHROPIC_", "AWS_", "GOOGLE_", "CLOUD_ML_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(tmp_path / "no-profiles"))
+    for name in ("HOME", "XDG_CONFIG_HOME", "APPDATA"):
+        monkeypatch.setenv(name, str(tmp_path))
 
 
 @pytest.fixture(scope="session")
@@ -28,3 +30,13 @@ def recorded():
         return [json.loads(line) for line in text.split("\n") if line] if path.suffix == ".jsonl" else text
 
     return read
+
+
+@pytest.fixture(autouse=True)
+def no_backoff(monkeypatch):
+    monkeypatch.setattr("tierroute.router.model_calls.BACKOFF", lambda tries: 0)
+
+
+@pytest.fixture
+def shop():
+    return Shop()

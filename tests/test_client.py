@@ -1,0 +1,201 @@
+"""Talking to the API through the real SDK: retries, streams, cancellation, and sync beside async."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+
+import anthropic
+import httpx2
+import pytest
+from support import ROUTE, Decision, agent, ruling, scripted
+
+from tierroute import Budget, Classify, MissingKeyError, Prompt, Review, Router, TextDelta, TextWithdrawn, tool
+from tierroute.testing import Fault, Reply, Simulator, ToolUse
+
+LONG = "The left ear cup crackles when the volume is high."
+
+
+def shown(events):
+    """The text that a screen holds after these events."""
+    text = ""
+    for event in events:
+        text = "" if isinstance(event, TextWithdrawn) else text + getattr(event, "text", "")
+    return text
+
+
+def answering(handler):
+    transport = httpx2.Client(transport=httpx2.MockTransport(handler))
+    return anthropic.Anthropic(api_key="dummy", base_url="http://127.0.0.1", http_client=transport)
+
+
+def test_five_retries_are_exactly_six_requests_whatever_the_client_is_set_to():
+    sim = Simulator(respond=lambda request: Fault.status(500))
+    result = Router(Prompt("p"), client=sim.client(max_retries=9), retries=5).run("hello")
+    assert (result.subtype, result.retryable, result.cost_usd, len(sim.requests)) == ("error_api", True, 0, 6)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Fault.status(400),
+        Fault.status(401),
+        Fault.status(429, error_code="enforced_spend_limit_reached"),
+        Fault.status(429, error_code="contract_spend_limit_reached", retry_after=0),
+        Fault.status(500, headers={"x-should-retry": "false"}),
+    ],
+)
+def test_a_lasting_error_is_not_retried(fault):
+    desk, sim = scripted(Prompt("p"), fault, "ok")
+    result = desk.run("hello")
+    assert (result.subtype, result.retryable, len(sim.requests)) == ("error_api", False, 1)
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"), [({"retry-after": "7"}, 7), ({"retry-after": "7", "retry-after-ms": "1500"}, 1.5)]
+)
+def test_retry_after_is_honoured(monkeypatch, headers, seconds):
+    waits, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda delay: waits.append(delay) or sleep(0))
+    desk, _ = scripted(Prompt("p"), Fault.status(429, headers=headers), "ok")
+    assert (desk.run("hello").output, [wait for wait in waits if wait]) == ("ok", [seconds])
+
+
+@pytest.mark.parametrize("retry_after", ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"])
+def test_a_retry_after_past_the_deadline_fails_at_once(retry_after):
+    step = Prompt("p", budget=Budget(seconds=30))
+    desk, sim = scripted(step, Fault.status(429, headers={"retry-after": retry_after}), "ok")
+    result = desk.run("hello")
+    assert (result.subtype, result.retryable, len(sim.requests)) == ("error_api", True, 1)
+    assert "past the deadline" in result.reason
+
+
+@pytest.mark.parametrize("client", ["client", "async_client"])
+@pytest.mark.parametrize("fault", [Fault.mid_stream, Fault.cut_stream])
+def test_a_broken_stream_is_discarded_withdrawn_and_retried(fault, client):
+    sim = Simulator(fault(Reply(LONG)), "All is well.")
+    *events, result = Router(agent(), client=getattr(sim, client)()).stream("hello")
+
+    assert any(isinstance(event, TextWithdrawn) for event in events)
+    assert shown(events) == result.output == "All is well."
+    assert sim.requests[1].messages == sim.requests[0].messages
+    [line] = result.receipt
+    assert (line.calls, line.unconfirmed_calls) == (2, 1)
+    assert line.cost_usd - line.unconfirmed_usd < sim.bill < line.cost_usd
+
+
+@pytest.mark.parametrize("fault", [Fault.timeout(), Fault.disconnect(), Fault.status(504)])
+def test_unconfirmed_attempts_count_against_the_budget(fault):
+    desk, sim = scripted(Prompt("p", budget=Budget(usd=0.10)), *[fault] * 4)
+    result = desk.run("hello")
+    assert (result.subtype, len(sim.requests)) == ("error_max_budget_usd", 2)
+    assert sim.bill < result.cost_usd == result.receipt[0].unconfirmed_usd <= 0.10
+
+
+def test_a_request_that_never_left_costs_nothing():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        client = anthropic.Anthropic(api_key="dummy", base_url=f"http://127.0.0.1:{closed.getsockname()[1]}")
+        result = Router(Prompt("p"), client=client).run("hello")
+    assert (result.subtype, result.cost_usd) == ("error_api", 0)
+    assert "could not reach the API" in result.reason
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["<html>Log in to the proxy</html>", "[]", '{"content": []}', '{"content": [1], "usage": {"input_tokens": -1}}'],
+)
+def test_a_response_that_is_no_message_is_an_error_and_never_free(body):
+    result = Router(Prompt("p"), client=answering(lambda request: httpx2.Response(200, text=body))).run("hello")
+    assert (result.subtype, result.receipt[0].unconfirmed_calls, result.simulated) == ("error_api", 1, False)
+
+
+def test_nan_and_half_a_character_in_a_reply_do_not_break_the_next_request():
+    ran, usage = [], '"usage": {"input_tokens": 1, "output_tokens": 1}'
+    call = '{"type": "tool_use", "id": "a", "name": "pay", "input": {"amount": NaN}}'
+    bodies = [
+        f'{{"content": [{{"type": "text", "text": "\\ud83d"}}, {call}], "stop_reason": "tool_use", {usage}}}',
+        f'{{"content": [{{"type": "text", "text": "Done."}}], "stop_reason": "end_turn", {usage}}}',
+    ]
+
+    @tool(writes=False)
+    def pay(amount: float) -> None:
+        ran.append(amount)
+
+    desk = Router(agent([pay]), client=answering(lambda request: httpx2.Response(200, text=bodies.pop(0))))
+    assert (desk.run("hello").output, ran) == ("Done.", [])
+
+
+def test_it_streams_only_for_a_listener_or_a_large_max_tokens():
+    steps = [Classify("triage", output=Decision, next="agent"), agent()]
+    desk, sim = scripted(steps, ROUTE, "a", ROUTE, "b")
+    desk.run("hello")
+    list(desk.stream("hello"))
+    assert [request.stream for request in sim.requests] == [False, False, False, True]
+
+    desk, sim = scripted(Prompt("p", max_tokens=30_000), LONG)
+    assert (desk.run("hello").output, sim.requests[0].stream) == (LONG, True)
+
+
+def test_a_draft_that_awaits_review_is_not_streamed():
+    desk, _ = scripted([agent(next="review"), Review("review")], LONG, ruling("replaced", "Better."))
+    *events, result = desk.stream("hello")
+    assert ([event.type for event in events], result.output) == (["step_entered"] * 2, "Better.")
+
+
+def test_text_before_a_tool_call_or_a_refusal_is_withdrawn(shop):
+    looking = Reply("Let me look.", ToolUse("lookup", {"order_id": "A1"}))
+    desk, _ = scripted(agent(shop.tools), looking, LONG, Reply(LONG, stop_reason="refusal"))
+    assert shown(desk.stream("hello")) == LONG
+    assert shown(desk.stream("hello")) == ""
+
+
+def test_cancelling_a_stream_keeps_the_attempt_on_the_receipt_and_the_run_can_go_on():
+    desk, sim = scripted(agent(), Fault.hang(Reply(LONG)), "Done.")
+    events = desk.stream("hello", run_id="r")
+    next(event for event in events if isinstance(event, TextDelta))
+    events.close()
+
+    cancelled = desk.get("r")
+    assert (cancelled.reason, cancelled.retryable, cancelled.receipt[0].unconfirmed_calls) == ("cancelled", True, 1)
+    assert cancelled.cost_usd > sim.bill > 0
+    resumed = desk.resume("r")
+    assert (resumed.output, resumed.receipt[0].calls, resumed.path) == ("Done.", 2, ["agent"])
+
+
+@pytest.mark.parametrize("client", [anthropic.Anthropic, anthropic.AsyncAnthropic, None])
+def test_the_sync_api_works_inside_a_running_loop_and_after_it_has_closed(client, monkeypatch):
+    sim = Simulator(*"abcde")
+    with sim.serve() as url:
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        desk = Router(Prompt("p"), client=client and client(), retries=0)
+
+        async def notebook():
+            return [desk.run("1"), desk.run("2"), await desk.arun("3")]
+
+        results = [*asyncio.run(notebook()), desk.run("4"), asyncio.run(desk.arun("5"))]
+    assert [result.unwrap() for result in results] == list("abcde")
+    assert all(result.simulated for result in results)
+
+
+def test_the_sync_api_inside_an_async_tool_is_an_error_and_no_deadlock():
+    inner, _ = scripted(Prompt("p"), "ok")
+
+    @tool(writes=False)
+    async def nested() -> str:
+        return inner.run("hello").unwrap()
+
+    desk, sim = scripted(agent([nested]), ToolUse("nested"), "Done.")
+    desk.run("hello")
+    assert "await its async form" in sim.requests[1].tool_results[0].text
+
+
+def test_a_missing_key_is_an_exception_before_anything_is_stored():
+    with pytest.raises(MissingKeyError, match="ANTHROPIC_API_KEY"):
+        Router(Prompt("p")).run("hello")
+
+
+def test_building_a_router_does_not_import_the_sdk():
+    code = "import sys, tierroute.cli; from tierroute import *; Router(Prompt('p')); print('anthropic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
