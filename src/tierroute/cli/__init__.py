@@ -1,0 +1,32 @@
+"""The `tierroute` command."""
+
+from typing import Any
+
+import click
+
+from tierroute.cli.check import check
+from tierroute.cli.demo import demo
+from tierroute.cli.init import init
+from tierroute.cli.run import run
+from tierroute.cli.terminal import printable
+from tierroute.schemas.errors import MissingKeyError, TierrouteError
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """A fault of the user's gets one line, and no stack trace."""
+        try:
+            return super().invoke(ctx)
+        except TierrouteError as error:
+            remedy = ", or try it without one with --simulate" if isinstance(error, MissingKeyError) else ""
+            raise _Refusal(" ".join(printable(f"{error}{remedy}").splitlines())) from error
+
+
+@click.group(cls=_Commands, commands=[demo, init, check, run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tierroute")
+def main() -> None:
+    """Route work across Claude models under hard budgets."""

@@ -1,0 +1,60 @@
+"""Builds a router from a workflow file, connected as the command's flags ask."""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from tierroute.router.client import default_client
+from tierroute.router.router import Router
+from tierroute.schemas.errors import InputError
+
+flow_argument = click.argument("flow", type=click.Path(path_type=Path))
+simulate_option = click.option("--simulate", is_flag=True, help="Answer with a stand-in: no key, no cost.")
+base_url_option = click.option("--base-url", metavar="URL", help="Call this server in place of the API.")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Who answers: a stand-in, another server, or the API."""
+
+    simulate: bool
+    base_url: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.simulate and self.base_url:
+            raise InputError("give --simulate or --base-url, not both")
+        if self.base_url is not None and not _host(self.base_url):
+            raise InputError(f"--base-url needs a URL such as http://127.0.0.1:8080, not {self.base_url!r}")
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self.simulate or _host(self.base_url or "") in ("127.0.0.1", "::1", "localhost")
+
+
+def load(flow: Path, backend: Backend | None, **options: Any) -> Router[Any]:
+    """With no backend, the router can be looked at but is connected to nothing."""
+    from tierroute.router.workflow_file import WorkflowFile
+
+    with redirect_stdout(sys.stderr):  # What the workflow's module prints must not spoil --json.
+        file = WorkflowFile(flow)
+    if backend and backend.simulate:
+        from tierroute.testing import Simulator, placeholder
+
+        simulator = Simulator(respond=file.stand_in or placeholder, model_table=file.options.get("model_table") or ())
+        options["client"] = simulator.async_client()
+    elif backend and backend.base_url:
+        options["client"] = default_client(base_url=backend.base_url)
+    return file.build(Router, **options)
+
+
+def _host(url: str) -> str | None:
+    try:
+        parts = urlsplit(url)
+        return parts.hostname if parts.scheme in ("http", "https") and parts.port != 0 else None
+    except ValueError:
+        return None

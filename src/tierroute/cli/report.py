@@ -1,0 +1,57 @@
+"""Shows one run: where it went and why, what each step cost, and how it ended."""
+
+from typing import Any
+
+from tierroute.cli.terminal import say, say_field, say_table
+from tierroute.schemas.results import Pending, ReceiptLine, Result
+from tierroute.steps.plain import to_data, to_json
+
+
+def show_result(result: Result[Any]) -> None:
+    say_field("path", " -> ".join(result.path))
+    for edge in result.edges:
+        if edge.to and edge.why != "always":
+            say_field("why", f"{edge.step} -> {edge.to}: {edge.why}")
+    for error in result.recovered:
+        say_field("recovered", f"{error.step}: {error.subtype}: {error.reason}")
+    for review in result.reviews:
+        say_field("review", f"{review.verdict}: {review.feedback}")
+    for write in result.writes:
+        say_field("write", f"{write.call.name}: {write.status}")
+    _show_ending(result)
+    if result.receipt:
+        say()
+        total = ["total", "", "", "", "", f"${result.cost_usd:.6f}"]
+        header = ["step", "model", "calls", "tokens in", "out", "cost"]
+        say_table(header, [*map(_receipt_row, result.receipt), total], align="<<>>>>")
+
+
+def _show_ending(result: Result[Any]) -> None:
+    if result.subtype == "success":
+        say_field("output", _readable(to_data(result.output)))
+    elif result.subtype == "paused":
+        for item in result.pending:
+            say_field("paused", _awaited(item))
+    else:
+        say_field("failed", f"{result.subtype} in {result.step}: {result.reason}")
+
+
+def _readable(data: Any) -> str:
+    if isinstance(data, dict):
+        return "\n".join(f"{name}: {_text(value)}" for name, value in data.items() if value is not None)
+    return _text(data)
+
+
+def _text(data: Any) -> str:
+    return data if isinstance(data, str) else to_json(data)
+
+
+def _awaited(item: Pending) -> str:
+    subject = f"{item.call.name} {to_json(item.call.arguments)}" if item.call else item.question
+    return f"{item.kind}: {subject}"
+
+
+def _receipt_row(line: ReceiptLine) -> list[str]:
+    unconfirmed = f" ({line.unconfirmed_calls} unconfirmed)" if line.unconfirmed_calls else ""
+    tokens = [f"{line.usage.prompt_tokens:,}", f"{line.usage.output_tokens:,}"]
+    return [line.step, line.model, f"{line.calls}{unconfirmed}", *tokens, f"${line.cost_usd:.6f}"]

@@ -1,0 +1,49 @@
+"""Output for people and for programs. Text from customers, tools and models never reaches a terminal as codes."""
+
+import json
+import re
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+SIMULATED = "SIMULATED: a stand-in answered, not Claude. This shows the routing, and says nothing of Claude's quality."
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+# Control codes but newline and tab, and the marks that reorder text.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    escaped = _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str = "", **style: Any) -> None:
+    click.secho(printable(text), **style)
+
+
+def say_json(data: Any) -> None:
+    click.echo(json.dumps(data, indent=2))
+
+
+def say_field(label: str, text: str) -> None:
+    """An indented label, with its text wrapped beside it."""
+    head = f"  {label:<9} "
+    width = min(max(shutil.get_terminal_size((100, 24)).columns, 60), 120) - len(head)
+    lines = [part for line in printable(text).splitlines() for part in textwrap.wrap(line, width) or [""]]
+    say(head + f"\n{' ' * len(head)}".join(lines))
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, align: str) -> None:
+    """`align` has a `<` or a `>` for each column."""
+    table = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True))
+        say("  " + "  ".join(cells).rstrip(), dim=row is header)

@@ -1,0 +1,149 @@
+"""The command line."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from tierroute.cli import main
+from tierroute.testing import Fault, Simulator
+
+FLOW = """\
+version: 1
+budget: {usd: 0.45}
+steps:
+  - name: triage
+    kind: classify
+    output: {action: [answer, escalate, ask]}
+    budget: {usd: 0.005}
+    next:
+      - {to: reply, when: {action: answer}}
+      - {to: expert, when: {action: escalate}}
+      - {to: ask, when: {action: ask}}
+  - {name: reply, kind: prompt, budget: {usd: 0.2}}
+  - {name: expert, kind: prompt, model: opus, budget: {usd: 0.5}}
+  - {name: ask, kind: ask, question: Which order?}
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("flow.yaml").write_text(FLOW)
+
+
+def tierroute(*arguments, stdin=None):
+    return CliRunner().invoke(main, arguments, input=stdin, catch_exceptions=False)
+
+
+def against(sim, *arguments, monkeypatch, stdin=None):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+    with sim.serve() as url:
+        return tierroute(*arguments, "--base-url", url, stdin=stdin)
+
+
+def test_check_draws_the_graph_and_prices_each_path():
+    report = json.loads(tierroute("check", "flow.yaml", "--json").stdout)
+    assert {" ".join(path["steps"]): path["worst_case_usd"] for path in report["paths"]} == {
+        "triage reply": 0.205,
+        "triage expert": 0.45,
+        "triage ask": 0.005,
+    }
+    assert 's0 -->|"action is escalate"| s2' in report["mermaid"]
+    assert "$0.205      triage -> reply" in tierroute("check", "flow.yaml").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "text"),
+    [
+        (["It broke. Help!"], None, "It broke. Help!"),
+        (["long " * 2000], None, "long " * 2000),
+        (["--text", "AO/18422"], None, "AO/18422"),
+        (["note"], None, "From a file."),
+        ([], "Café".encode("utf-16"), "Café"),
+        (["-"], b"Subject: Hi\nContent-Type: text/html\n\n<p>It broke.</p>", "Subject: Hi\n\nIt broke."),
+    ],
+    ids=["text", "long text", "text like a path", "file", "stdin", "email on stdin"],
+)
+def test_run_takes_text_a_file_or_stdin(monkeypatch, arguments, stdin, text):
+    Path("note").write_text("From a file.")
+    sim = Simulator({"action": "answer"}, "Sorry.")
+    ran = against(sim, "run", "flow.yaml", *arguments, "--json", monkeypatch=monkeypatch, stdin=stdin)
+
+    result = json.loads(ran.stdout)
+    assert (ran.exit_code, sim.requests[0].text, result["output"]) == (0, text, "Sorry.")
+    assert (result["cost_usd"], result["simulated"]) == (float(sim.bill), True)
+
+
+@pytest.mark.parametrize(
+    ("item", "code", "line"), [({"action": "ask"}, 3, "question: Which order?"), (Fault.status(401), 1, "error_api")]
+)
+def test_a_pause_and_a_failure_have_their_own_exit_codes(monkeypatch, item, code, line):
+    ran = against(Simulator(item), "run", "flow.yaml", "hello", monkeypatch=monkeypatch)
+    assert (ran.exit_code, line in ran.stdout) == (code, True)
+
+
+def test_a_models_text_cannot_send_codes_to_the_terminal(monkeypatch):
+    sim = Simulator({"action": "answer"}, "\x1b]0;title\x07\rgone")
+    ran = against(sim, "run", "flow.yaml", "hello", monkeypatch=monkeypatch)
+    assert r"\x1b]0;title\x07\rgone" in ran.stdout
+
+
+def test_any_workflow_can_be_simulated_and_says_so():
+    ran = tierroute("run", "flow.yaml", "hello", "--simulate")
+    assert (ran.exit_code, ran.stdout.startswith("SIMULATED"), "triage -> reply" in ran.stdout) == (0, True, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["run", "flow.yaml", "hello"], "no API key: set ANTHROPIC_API_KEY"),
+        (["demo", "--live"], "no API key"),
+        (["demo", "--base-url", "https://example.invalid"], "only with --live"),
+        (["run", "flow.yaml", "my mail.eml", "--simulate"], "cannot read my mail.eml"),
+        (["run", "flow.yaml", "", "--simulate"], "empty"),
+        (["run", "flow.yaml", "hello", "--base-url", "localhost"], "needs a URL"),
+        (["run", "nope.yaml", "hello", "--simulate"], "cannot read nope.yaml"),
+        (["check", "."], "cannot read"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_code_2(arguments, problem):
+    ran = tierroute(*arguments)
+    assert (ran.exit_code, ran.stdout, ran.stderr.count("\n")) == (2, "", 1)
+    assert problem in ran.stderr
+
+
+def test_init_gives_a_folder_whose_commands_work_and_overwrites_nothing():
+    commands = [
+        line.split() for line in tierroute("init", "desk").stdout.splitlines() if line.startswith("  tierroute")
+    ]
+    assert len(commands) == 2
+    for command in commands:
+        subprocess.run([sys.executable, "-m", *command], cwd="desk", check=True, capture_output=True)
+
+    Path("desk/loop.yaml").write_text("mine")
+    assert (tierroute("init", "desk").exit_code, Path("desk/loop.yaml").read_text()) == (2, "mine")
+
+
+def test_the_demo_is_simulated_even_with_a_key_at_hand(monkeypatch):
+    real = Simulator()
+    with real.serve() as url:
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        ran = tierroute("demo")
+    assert (ran.exit_code, real.requests, ran.stdout.startswith("SIMULATED")) == (0, [], True)
+    assert len({line for line in ran.stdout.splitlines() if line.startswith("  path")}) >= 4
+    assert "model-labelled cases (simulated)" in ran.stdout
+
+
+def test_the_demo_against_a_server_keeps_to_its_ceiling(monkeypatch):
+    from tierroute.examples.warranty_desk.desk import stand_in
+
+    sim = Simulator(respond=stand_in)
+    report = json.loads(against(sim, "demo", "--max-usd", "0.15", "--json", monkeypatch=monkeypatch).stdout)
+    spent = sum(item["cost_usd"] for item in [*report["emails"].values(), *report["designs"]])
+    assert 0.1 < float(sim.bill) == pytest.approx(spent)
+    assert sim.bill <= 0.15
