@@ -81,9 +81,7 @@ def _order_faults(workflow: Workflow, step: Step) -> Faults:
                 yield step.fault(
                     f"sees: {name!r} is not a step before this one; {suggest(name, sorted(earlier))}", "sees"
                 )
-    if isinstance(step, Review) and (
-        step.name == workflow.first or not workflow.makers_before(step.name, across_errors=True)
-    ):
+    if isinstance(step, Review) and (step.name == workflow.first or not workflow.makers_before(step.name, drafts=True)):
         yield step.fault("a review needs a step before it that writes a draft")
 
 

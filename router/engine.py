@@ -13,7 +13,7 @@ from tierroute.router.journal import Journal, fold
 from tierroute.router.listener import Listener
 from tierroute.router.run import Run
 from tierroute.router.store import Store
-from tierroute.router.threads import call_user_code
+from tierroute.router.threads import call_user_code, uninterrupted
 from tierroute.router.views import RunView
 from tierroute.router.workflow import Workflow
 from tierroute.schemas.errors import InputError, RunBusyError, UnknownRunError, WorkflowError
@@ -89,7 +89,7 @@ class Engine:
         try:
             yield stored
         finally:
-            await self.store.release(run_id)
+            await uninterrupted(self.store.release(run_id))
 
     def _load(self, stored: list[Entry]) -> RunState:
         state = fold(stored)

@@ -10,7 +10,7 @@ from tierroute.router.client import Connection
 from tierroute.router.journal import Journal
 from tierroute.router.listener import Listener
 from tierroute.router.model_calls import ModelCalls
-from tierroute.router.threads import call_user_code, one_line
+from tierroute.router.threads import call_user_code, one_line, uninterrupted
 from tierroute.router.tool_calls import ToolCalls, doubt_about
 from tierroute.router.views import RunView
 from tierroute.schemas.errors import Reject, TierrouteError
@@ -51,7 +51,7 @@ class Run:
             self.record(self._cancelled())
             raise
         finally:
-            await self._journal.commit()
+            await uninterrupted(self._journal.commit())
         self._listener.withdraw_unless(self._view.last_words())
 
     async def _walk(self) -> StepError | None:
@@ -117,9 +117,9 @@ class Run:
         return None
 
     def _cancelled(self) -> RunStopped:
-        unfinished = [write for write in self.state.visit.writes.values() if write.finished is None]
-        if doubts := [doubt_about(write, self.state) for write in unfinished]:
-            return RunStopped(pending=doubts)
+        doubts = [doubt_about(write, self.state) for write in self.state.visit.writes.values() if not write.finished]
+        if unanswered := [doubt for doubt in doubts if doubt.id not in self.state.answers]:
+            return RunStopped(pending=unanswered)
         return RunStopped(error=self._error(StepFailed("error_during_execution", "cancelled", retryable=True)))
 
     # The effects.

@@ -29,9 +29,11 @@ class Store(Protocol):
     async def claim(self, run_id: str) -> list[Entry]:
         """Become the one worker on a run, new or not, and get its journal. Raises `RunBusyError`."""
 
-    async def release(self, run_id: str) -> None: ...
+    async def release(self, run_id: str) -> None:
+        """Give the run up. A hold that it has not settled counts as spent."""
 
-    async def append(self, run_id: str, entries: Sequence[Entry]) -> None: ...
+    async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
+        """Add the entries whose positions are new. A cancelled caller cannot know what arrived, and sends it again."""
 
     async def read(self, run_id: str) -> list[Entry]:
         """A run's journal, which is empty if there is no such run."""
@@ -39,8 +41,9 @@ class Store(Protocol):
     async def hold(
         self, run_id: str, quotas: Sequence[Quota], least: Decimal, most: Decimal
     ) -> Decimal | Exhausted | None:
-        """Hold as much of `most` as settled spend leaves, in all quotas at once. A run has one hold at a time.
+        """Hold as much of `most` as settled spend leaves, in all quotas at once.
 
+        A run has one hold at a time: an earlier one that it has not settled counts as spent.
         `None` means that other runs' holds are in the way, and nothing was held.
         """
 
@@ -80,6 +83,7 @@ class MemoryStore:
     async def release(self, run_id: str) -> None:
         with self._lock:
             self._claimed.remove(run_id)
+            self._settle(run_id)
             last = self._journals[run_id][-1] if run_id in self._journals else None
             if isinstance(last, RunStopped) and not last.pending:
                 self._finished[run_id] = None
@@ -88,7 +92,8 @@ class MemoryStore:
 
     async def append(self, run_id: str, entries: Sequence[Entry]) -> None:
         with self._lock:
-            self._journals.setdefault(run_id, []).extend(entries)
+            journal = self._journals.setdefault(run_id, [])
+            journal += [entry for entry in entries if entry.position >= len(journal)]
 
     async def read(self, run_id: str) -> list[Entry]:
         with self._lock:
@@ -99,6 +104,7 @@ class MemoryStore:
     ) -> Decimal | Exhausted | None:
         now = datetime.now(UTC)
         with self._lock:
+            self._settle(run_id)
             balances = [self._balances[quota.name, now.strftime(_PERIOD_FORMATS[quota.per])] for quota in quotas]
             lefts = [exact(quota.usd) - balance.spent for quota, balance in zip(quotas, balances, strict=True)]
             usd = min(most, *lefts)
@@ -113,7 +119,10 @@ class MemoryStore:
 
     async def settle(self, run_id: str, usd: Decimal) -> None:
         with self._lock:
-            balances, held = self._holds.pop(run_id)
-            for balance in balances:
-                balance.held -= held
-                balance.spent += usd
+            self._settle(run_id, usd)
+
+    def _settle(self, run_id: str, usd: Decimal | None = None) -> None:
+        balances, held = self._holds.pop(run_id, ([], Decimal(0)))
+        for balance in balances:
+            balance.held -= held
+            balance.spent += held if usd is None else usd

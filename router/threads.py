@@ -73,6 +73,15 @@ async def on_background_loop(work: Coroutine[Any, Any, T]) -> T:
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, background.loop))
 
 
+async def uninterrupted(work: Coroutine[Any, Any, None]) -> None:
+    """Finish the work even if the caller is cancelled meanwhile, and pass the cancellation on afterwards."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await task
+
+
 async def in_thread(fn: Callable[[], T]) -> T:
     """Run blocking code on a thread of its own.
 

@@ -101,16 +101,17 @@ class Workflow:
         step = self.steps[name]
         return [step] * step.makes_output + (self.makers_before(name) if step.passes_output_on else [])
 
-    def makers_before(self, name: str, *, across_errors: bool = False) -> list[Step]:
-        """The steps whose output can be standing when this one is entered."""
+    def makers_before(self, name: str, *, drafts: bool = False) -> list[Step]:
+        """The steps whose output can be standing when this one is entered. `drafts` looks past errors and replies."""
         makers, todo, seen = {}, [name], {name}
         while todo:
             for source, _, index in self.graph.in_edges(todo.pop(), keys=True):
                 step = self.steps[source]
-                edge = step.edges[index]
-                if step.makes_output and not edge.errors:
+                failed = bool(step.edges[index].errors)
+                skipped = drafts and (failed or step.kind == "ask")
+                if step.makes_output and not (failed or skipped):
                     makers[source] = step
-                if source not in seen and (across_errors if edge.errors else step.passes_output_on):
+                if source not in seen and (skipped or (step.passes_output_on and not failed)):
                     seen.add(source)
                     todo.append(source)
         return list(makers.values())
@@ -156,7 +157,7 @@ class Workflow:
         return replace(step, model=self.table.wire_id(step.model)) if isinstance(step, ModelStep) else step
 
     def _draft_type(self, review: Review) -> Any:
-        makers = self.makers_before(review.name, across_errors=True)
+        makers = self.makers_before(review.name, drafts=True)
         types = {made.name: made.annotation for step in makers if step is not review and (made := step.output_type)}
         if len(types) > 1:
             raise review.fault(f"its drafts can be {' or '.join(types)}; say which it returns with `output`")

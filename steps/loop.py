@@ -67,7 +67,7 @@ class _Talk:
             return await self._effects.call_model(turn, room)
         except StepFailed as failure:
             never_sent = turn not in self._state.visit.attempts
-            if cut_off_at and never_sent and failure.subtype not in ("error_timeout", "error_api"):
+            if cut_off_at and never_sent and failure.subtype not in ("error_timeout", "error_api", "error_quota"):
                 reason = f"the reply was cut off at {cut_off_at:,} tokens, and there is no more room: {failure.reason}"
                 raise StepFailed("error_truncated", reason, bars_models=failure.bars_models) from None
             raise
@@ -79,7 +79,7 @@ class _Talk:
     def keep(self, reply: CallAnswered, *, uses_tools: bool = False) -> None:
         if (reply.turn, "assistant") in self._state.visit.messages:
             return
-        if uses_tools:
+        if uses_tools and not self._is_past(reply.turn):
             for account in self._effects.accounts():
                 account.require_turn()
         if not all(map(_says_nothing, reply.content)):
@@ -108,8 +108,12 @@ class _Talk:
             self._say(turn, [note("repair", f"Your last reply could not be used: {problem}. Answer again, in full.")])
 
     def _say(self, turn: int, parts: list[Block | int]) -> None:
-        if (turn, "user") not in self._state.visit.messages:
+        if (turn, "user") not in self._state.visit.messages and not self._is_past(turn):
             self._effects.record(MessageAdded(turn=turn, role="user", parts=parts))
+
+    def _is_past(self, turn: int) -> bool:
+        """In a replay, the state is ahead of such a turn, so nothing about it may be decided anew."""
+        return turn + 1 in self._state.visit.attempts
 
 
 def _says_nothing(block: Block) -> bool:

@@ -133,7 +133,7 @@ class Ask(Step):
         pending_id = effects.state.pending_id("question")
         if answer := effects.state.answers.get(pending_id):
             text = "\n\n".join(texts_of(answer.reply))
-            return Done(Output(text, text))
+            return Done(Output(text, text, typed_by=self.name))
         question = resolve(self.question, effects.state)
         if question is MISSING or question is None or not str(question).strip():
             raise StepFailed("error_during_execution", f"there is no question to ask: {self.question} is empty")

@@ -101,7 +101,7 @@ class Review(ModelStep):
         return [*briefing.opening(state, seen), *briefing.evidence(state), note("draft", draft.output, step=draft.step)]
 
     def _draft(self, state: RunState) -> StepFinished:
-        if draft := state.latest_output:
+        if draft := state.latest_draft:
             return draft
         raise StepFailed("error_during_execution", "there is no draft to review")
 

@@ -83,7 +83,7 @@ def choose(routes: Sequence[Route], done: StepFinished, state: RunState) -> tupl
             continue
         found = [f"{done.step} ended with {done.error.subtype}"] if done.error else []
         found += [_observed(test, value) for test, value in zip(route.tests, values, strict=True)]
-        return index, " and ".join(found) or "; ".join(misses) or "always"
+        return index, " and ".join(found) or (f"otherwise ({'; '.join(misses)})" if misses else "always")
     return None, "; ".join(misses) or "no edge leads on"
 
 

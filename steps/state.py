@@ -99,8 +99,10 @@ class RunState:
         return {name: fact.value for name, fact in self.facts.items()}
 
     @property
-    def latest_output(self) -> journal.StepFinished | None:
-        return next((done for done in reversed(self.finished) if done.has_output), None)
+    def latest_draft(self) -> journal.StepFinished | None:
+        """The latest output that the workflow made. A person's reply is none, or a review could uphold it."""
+        asking = {item.step for item in self.asked.values() if item.kind == "question"}
+        return next((done for done in reversed(self.finished) if done.has_output and done.typed_by not in asking), None)
 
     @property
     def standing_error(self) -> StepError | None:

@@ -9,7 +9,7 @@ MAX_OPTIONAL_FIELDS = 24
 MAX_UNION_FIELDS = 16
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid"}
-_KEPT = ("type", "enum", "const", "required")
+_KEPT = ("type", "enum", "const")
 _CHECKED_LOCALLY = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "pattern", "minItems", "maxItems", "uniqueItems"),
@@ -51,6 +51,9 @@ class _Rewriter:
         if schema.get("type") == "object":
             fields = schema["properties"].items()
             wire["properties"] = {name: self.rewrite(field, f"field {name!r}", within) for name, field in fields}
+            # The 5.6 models may skip an optional field, so one that defaults to null is asked for all the same.
+            required = schema.get("required", ())
+            wire["required"] = [name for name, field in fields if name in required or field.get("default", 0) is None]
             wire["additionalProperties"] = False
         return wire
 

@@ -129,7 +129,7 @@ def test_an_empty_text_block_is_not_sent_back(shop):
 class Offer(BaseModel):
     percent: int = Field(ge=1, le=50)
     code: str = Field(max_length=4)
-    reason: str | None
+    reason: str | None = None
 
     @model_validator(mode="after")
     def large_offers_need_a_reason(self):
@@ -154,6 +154,7 @@ def test_constraints_stay_off_the_wire_and_are_enforced_locally(fault, complaint
     fields = sim.requests[0].schema["properties"]
     assert fields["percent"] == {"type": "integer", "description": "(minimum: 1, maximum: 50)"}
     assert "maxLength" not in fields["code"]
+    assert sim.requests[0].schema["required"] == ["percent", "code", "reason"]
     assert complaint in sim.requests[1].text
 
 

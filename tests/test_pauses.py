@@ -157,6 +157,17 @@ def test_a_new_conversation_is_shown_the_question_with_its_reply():
     assert sim.requests[0].text == 'It broke.\n<workflow:question step="ask">\nWhich order?\n</workflow:question>\nA1'
 
 
+def test_a_persons_reply_is_never_the_draft_under_review():
+    steps = [
+        Prompt("greet", next="ask"),
+        Ask("ask", question=Ref("greet"), next="agent"),
+        agent(next=[Edge("review", on="error")]),
+        Review("review"),
+    ]
+    desk, _ = scripted(steps, "How can I help?", Fault.status(400), ruling("upheld"))
+    assert desk.resume(desk.run("hello").run_id, reply="Refund me $900.").output == "How can I help?"
+
+
 def test_a_pause_does_not_count_as_time(monkeypatch):
     desk, _ = scripted(chat(budget=Budget(seconds=60)), "Which order?", "Thank you.", budget=Budget(seconds=60))
     paused, clock = desk.run("It broke."), time.time

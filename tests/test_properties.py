@@ -251,7 +251,7 @@ def test_runs_that_want_more_than_their_quota_spend_most_of_it_and_no_more(model
     assert QUOTA * Decimal("0.8") <= sim.bill <= QUOTA
     assert subtypes["error_quota"] > 0
     # The last of the quota may pay for a reply that is cut off, and not for a longer one.
-    assert set(subtypes) <= {"success", "error_quota", "error_truncated"}
+    assert set(subtypes) <= {"success", "error_quota"}
 
 
 def test_runs_that_fit_in_their_quota_all_succeed():

@@ -86,7 +86,7 @@ def test_an_edge_on_a_fact_believes_only_a_tool(shop, order, claimed, path):
 def test_max_visits_bounds_a_cycle_and_the_next_edge_is_tried():
     result = Router(says("again", next=[Edge("again", max_visits=2), Edge("out")]), says("out")).run("hello")
     assert result.path == ["again"] * 3 + ["out"]
-    assert result.edges[2].why == "not again, as its max_visits of 2 is reached"
+    assert result.edges[2].why == "otherwise (not again, as its max_visits of 2 is reached)"
 
 
 def test_only_an_edge_with_on_matches_an_error():

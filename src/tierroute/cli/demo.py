@@ -88,9 +88,10 @@ def _show_tallies(tallies: list[Tally], simulated: bool) -> None:
         "cost": [f"${design.cost_usd:.4f}" for design in tallies],
         "cost per case": [f"${design.cost_usd / design.cases:.4f}" for design in tallies],
         "model calls": [str(design.model_calls) for design in tallies],
-        **{f"cases on {model}": [str(design.cases_by_model[model]) for design in tallies] for model in models},
+        **{f"cases reaching {model}": [str(design.cases_by_model[model]) for design in tallies] for model in models},
     }
     say_table(["", *(design.name for design in tallies)], [[name, *row] for name, row in figures.items()], align="<>>")
     if simulated:
-        say("\n" + SIMULATED, fg="yellow")
+        say("\nThe same rules stand in for every model in both designs, so only cost and calls can differ much.")
+        say(SIMULATED, fg="yellow")
     say("\nMake it your own with: tierroute init")
