@@ -27,7 +27,7 @@ def new_answers(
         *(Answer(pending_id, approve=True) for pending_id in _ids(approve)),
         *(Answer(pending_id, approve=False) for pending_id in _ids(deny)),
         *([] if reply is None else [Answer(_open_question(state).id, reply=reply)]),
-        *answers,
+        *(answers if isinstance(answers, Iterable) else [answers]),
     ]
     entries: dict[str, AnswerGiven] = {}
     for answer in given:
@@ -38,6 +38,8 @@ def new_answers(
 
 
 def _ids(ids: Iterable[str]) -> Iterable[str]:
+    if not isinstance(ids, Iterable):
+        raise InputError(f"approve and deny take the ids of pending items, not {ids!r}")
     return [ids] if isinstance(ids, str) else ids
 
 

@@ -42,6 +42,9 @@ def failure_of(error: Exception) -> ApiFailure:
 
     if isinstance(error, anthropic.APIStatusError):
         return _status_failure(error)
+    if isinstance(error.__cause__, RuntimeError) and "event loop" in str(error.__cause__).lower():
+        reason = "the async client's connections belong to another event loop; give the router a sync client, or none"
+        return ApiFailure(reason, retryable=False, maybe_billed=True)
     if isinstance(error, anthropic.APIConnectionError | httpx2.TransportError):
         cause = error.__cause__ or error
         never_sent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)

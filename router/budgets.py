@@ -9,12 +9,10 @@ from decimal import Decimal
 from tierroute.router.journal import Journal
 from tierroute.router.store import Exhausted
 from tierroute.router.workflow import Workflow
-from tierroute.schemas.spec import exact
 from tierroute.steps import briefing
 from tierroute.steps.metering import Account, Room, Spend, WorstCase, dollars, fit
 from tierroute.steps.outcomes import StepFailed
 from tierroute.steps.plain import byte_size
-from tierroute.steps.review import Review
 
 _LONGEST_QUOTA_POLL = 0.25
 
@@ -64,22 +62,18 @@ class Budgets:
             raise StepFailed("error_quota", f"the next call could take {dollars(least)}, and {quota}", retryable=True)
         return held
 
-    def _kept_for_review(self, worst: WorstCase) -> Spend:
-        budget = self._workflow.budget
-        if budget.usd is None and budget.tokens is None:
+    def _kept_for_review(self, drafting: WorstCase) -> Spend:
+        """A review reads what the open step has read, the other steps' evidence, and a draft."""
+        workflow, state, step = self._workflow, self._state, self._state.visit.step
+        if not workflow.reviews_ahead[step] or (workflow.budget.usd is None and workflow.budget.tokens is None):
             return Spend()
-        needs = [self._need_of(review, worst) for review in self._workflow.reviews_ahead[self._state.visit.step]]
+        evidence, draft = byte_size(briefing.evidence(state, skip_step=step)), workflow.model_steps[step].room.least
+        needs = [
+            review.need(
+                state.header.models[review.model],
+                drafting.input_tokens + evidence + draft,
+                state.step_spend[review.name],
+            )
+            for review in workflow.reviews_ahead[step]
+        ]
         return Spend(usd=sum((need.usd for need in needs), Decimal(0)), tokens=sum(need.tokens for need in needs))
-
-    def _need_of(self, review: Review, drafting: WorstCase) -> Spend:
-        """One call of the review at its floor. It reads what the open step read, other evidence, and a draft."""
-        state = self._state
-        unseen = byte_size(
-            [review.prompt, review.first_ruling.wire, briefing.evidence(state, skip_step=state.visit.step)]
-        )
-        draft = self._workflow.model_steps[state.visit.step].room.least
-        worst = WorstCase.of(state.header.models[review.model], drafting.input_tokens + unseen + draft)
-        own = Account(review.limits, state.step_spend[review.name], whole_run=False)
-        usd = min(worst.usd(review.room.least), own.usd_left)
-        tokens = min(worst.input_tokens + review.room.least, own.tokens_left)
-        return Spend(usd=max(usd, exact(0)), tokens=max(int(tokens), 0))

@@ -1,6 +1,7 @@
 """Finds, when a router is built, the faults that would otherwise show up in a run, after money was spent."""
 
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 from tierroute.router.workflow import Workflow
 from tierroute.schemas.edges import Ref
@@ -38,6 +39,7 @@ def _faults(workflow: Workflow) -> Faults:
         for index, route in enumerate(workflow.routes[step.name]):
             for problem, *option in _route_problems(workflow, step, route):
                 yield step.fault(f"edge to {route.edge.to!r}: {problem}", *step.option_of_edge(index), *option)
+        yield from _shadowed_edge_faults(workflow, step)
         yield from _ending_faults(workflow, step)
     yield from _rule_faults(workflow)
 
@@ -123,6 +125,25 @@ def _route_problems(workflow: Workflow, step: Step, route: Route) -> Iterator[tu
             yield f"when {test.key}: {problem}", "when", test.key
 
 
+def _shadowed_edge_faults(workflow: Workflow, step: Step) -> Faults:
+    routes = workflow.routes[step.name]
+    for (_, earlier), (index, later) in combinations(enumerate(routes), 2):
+        if _shadows(earlier, later):
+            problem = f"edge to {later.edge.to!r}: it is never taken, as the edge to {earlier.edge.to!r} matches first"
+            yield step.fault(problem, *step.option_of_edge(index))
+
+
+def _shadows(earlier: Route, later: Route) -> bool:
+    if earlier.tests or earlier.edge.max_visits:
+        return False
+    if not (earlier.edge.errors and later.edge.errors):
+        return not (earlier.edge.errors or later.edge.errors)
+    # After some errors an edge to a model is passed over.
+    return not earlier.leads_to_model and (
+        "error" in earlier.edge.errors or {*later.edge.errors} <= {*earlier.edge.errors}
+    )
+
+
 def _tested_shape(workflow: Workflow, step: Step, route: Route, test: Test) -> Shape:
     if test.source == "facts":
         return _fact_shape(workflow, test.fields)
@@ -168,7 +189,7 @@ def _field_shape(workflow: Workflow, name: str, fields: Sequence[str]) -> Shape:
 
 
 def _fact_shape(workflow: Workflow, fields: Sequence[str]) -> Shape:
-    tools = [tool for step in workflow.steps.values() for tool in step.toolbox.values()]
+    tools = workflow.tools
     shape = Shape.union(shape_of(tool.returns).field(fields[0]) for tool in tools if fields[0] in tool.facts)
     if not shape:
         known = suggest(fields[0], dict.fromkeys(fact for tool in tools for fact in tool.facts))
@@ -200,7 +221,7 @@ def _could_be(made: OutputType | None, wanted: OutputType) -> bool:
 
 
 def _rule_faults(workflow: Workflow) -> Faults:
-    tools = dict.fromkeys(name for step in workflow.steps.values() for name in step.toolbox)
+    tools = dict.fromkeys(tool.name for tool in workflow.tools)
     for kind in ("allow", "deny", "ask"):
         for index, name in enumerate(getattr(workflow.permissions, kind)):
             if name not in tools:

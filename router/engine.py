@@ -42,13 +42,11 @@ class Engine:
         instructions: str | None,
         facts: Mapping[str, Any] | None,
     ) -> RunStarted:
-        if run_id is not None and not (isinstance(run_id, str) and run_id.isprintable() and 0 < len(run_id) <= 256):
-            raise InputError("run_id must be 1 to 256 printable characters")
         if not isinstance(instructions, str | None) or not isinstance(facts, Mapping | None):
             raise InputError("instructions must be text, and facts a dict")
         has_instructions = instructions and instructions.strip()
         return RunStarted(
-            run_id=run_id or f"run_{uuid.uuid4().hex}",
+            run_id=new_run_id() if run_id is None else _valid(run_id),
             workflow_digest=self.workflow.digest,
             models=self.workflow.models,
             first_step=self.workflow.first,
@@ -69,16 +67,16 @@ class Engine:
                     raise InputError(f"run {header.run_id!r} exists, and was started with another message")
                 return await self._go_on(state, [], deps, emit)
             deps = await self._prepare(deps)
-            header.at = time.time()
+            header.at, header.had_deps = time.time(), deps is not None
             return await self._drive(Journal(self.store, RunState(header), stored=0), deps, emit)
 
     async def resume(self, run_id: str, answers: Callable[[RunState], list[AnswerGiven]], deps: Any) -> Result[Any]:
-        async with self._claimed(run_id) as stored:
+        async with self._claimed(_valid(run_id)) as stored:
             state = self._load(_known(run_id, stored))
             return await self._go_on(state, answers(state), deps, None)
 
     async def get(self, run_id: str) -> Result[Any]:
-        state = fold(_known(run_id, await self.store.read(run_id)))
+        state = fold(_known(run_id, await self.store.read(_valid(run_id))))
         if state.stopped is None:
             raise RunBusyError(f"run {run_id!r} is busy: it has no result yet")
         return RunView(self.workflow, state).result()
@@ -103,6 +101,10 @@ class Engine:
         if stopped and not (stopped.error.retryable if stopped.error else stopped.pending and answers):
             return RunView(self.workflow, state).result()
         deps = await self._prepare(deps)
+        if deps is None and state.header.had_deps and any(tool.takes_deps for tool in self.workflow.tools):
+            raise InputError(
+                f"run {state.header.run_id!r} was started with deps, which are not stored; pass them again"
+            )
         journal = Journal(self.store, state, stored=len(state.entries))
         for answer in answers:
             journal.record(answer)
@@ -120,6 +122,16 @@ class Engine:
         listener = Listener(emit, self.workflow.speakers)
         await Run(view, journal, self.connection, listener, deps=deps, retries=self.retries).drive()
         return view.result()
+
+
+def new_run_id() -> str:
+    return f"run_{uuid.uuid4().hex}"
+
+
+def _valid(run_id: str) -> str:
+    if not (isinstance(run_id, str) and run_id.isprintable() and 0 < len(run_id) <= 256):
+        raise InputError("run_id must be text of 1 to 256 printable characters, such as result.run_id")
+    return run_id
 
 
 def _known(run_id: str, stored: list[Entry]) -> list[Entry]:

@@ -1,5 +1,6 @@
 """Reads an email as mail programs save it: one text for the headers and the body, then its images and PDFs."""
 
+import base64
 import codecs
 import email
 import email.policy
@@ -10,9 +11,10 @@ from email.message import EmailMessage
 from typing import cast
 
 from tierroute.router.files import decode, media_block
+from tierroute.router.mail_text import body_text, header_text, one_line_of, payload, transfer_encoding
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.messages import Block
-from tierroute.steps.plain import sendable, text_block
+from tierroute.steps.plain import text_block
 
 MAX_PARTS = 200
 MAX_ATTACHMENTS_SHOWN = 20
@@ -20,6 +22,8 @@ MAX_IMAGE_BYTES = 5 * 2**20 * 3 // 4
 """The API takes an image of up to 5 MB, as base64."""
 
 _SHOWN_HEADERS = ("From", "To", "Cc", "Date", "Subject")
+_TEXT_SUFFIXES = (".txt", ".log", ".csv", ".tsv", ".json", ".xml", ".md")
+MAX_ATTACHED_TEXT_BYTES = 200_000
 
 
 def looks_like_mail(data: bytes) -> bool:
@@ -30,84 +34,75 @@ def looks_like_mail(data: bytes) -> bool:
 
 
 def mail_blocks(data: bytes, name: str) -> list[Block]:
-    if len(re.findall(rb"(?im)^content-type:", data)) > MAX_PARTS:
-        raise InputError(f"{name} has more than {MAX_PARTS} parts")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # An editor has saved it again.
-        data = decode(data, name).encode()
-    mail = email.message_from_bytes(data.removeprefix(codecs.BOM_UTF8).lstrip(), policy=email.policy.default)
-    if not any(header in mail for header in _SHOWN_HEADERS):
-        raise InputError(f"{name} is not an email: it has no From, To, Date or Subject header")
-    media: list[Block] = []
-    return [text_block(_as_text(mail, name, media)), *media]
+    reader = _Reader(name)
+    return [text_block(reader.text_of(reader.parse(data))), *reader.media]
 
 
-def _as_text(mail: EmailMessage, name: str, media: list[Block]) -> str:
-    """Adds the images and PDFs to `media`."""
-    headers = [f"{header}: {value}" for header in _SHOWN_HEADERS if (value := _header(mail, header, name))]
-    bodies, attachments = [], []
-    for part in _parts(mail):
-        if part.get_content_type() == "message/rfc822":
-            bodies.append("Attached email:\n" + _as_text(cast("EmailMessage", part.get_payload(0)), name, media))
-        elif part.get_content_type() in ("text/plain", "text/html") and not part.is_attachment():
-            bodies.append(_text(part, name))
-        else:
-            attachments.append(_attachment(part, name, media))
-    return "\n\n".join(filter(None, ["\n".join(headers), *bodies, "\n".join(attachments)]))
+class _Reader:
+    def __init__(self, name: str) -> None:
+        self.media: list[Block] = []
+        self._name = name
+        self._parts = 0
+
+    def parse(self, data: bytes) -> EmailMessage:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # An editor has saved it again.
+            data = decode(data, self._name).encode()
+        if b"\n" not in data:
+            data = data.replace(b"\r", b"\n")
+        self._parts += len(re.findall(rb"(?im)^content-type:", data))
+        if self._parts > MAX_PARTS:
+            raise InputError(f"{self._name} has more than {MAX_PARTS} parts")
+        mail = email.message_from_bytes(data.removeprefix(codecs.BOM_UTF8).lstrip(), policy=email.policy.default)
+        if not any(header in mail for header in _SHOWN_HEADERS):
+            raise InputError(f"{self._name} is not an email: it has no From, To, Date or Subject header")
+        return mail
+
+    def text_of(self, mail: EmailMessage) -> str:
+        """Its images and PDFs go to `media`."""
+        headers = [f"{key}: {value}" for key in _SHOWN_HEADERS if (value := header_text(mail, key, self._name))]
+        bodies, attachments = [], []
+        for part in self._leaves(mail):
+            if _is_body(part):
+                bodies.append(body_text(part, self._name))
+            else:
+                attachments.append(self._attachment(part))
+        return "\n\n".join(filter(None, ["\n".join(headers), *bodies, "\n".join(attachments)]))
+
+    def _leaves(self, part: EmailMessage) -> Iterator[EmailMessage]:
+        """Of a body in two forms it gives the longer, since the other may be a stub."""
+        if part.get_content_maintype() != "multipart" or not part.is_multipart():
+            yield part
+            return
+        forms = [list(self._leaves(cast("EmailMessage", child))) for child in part.iter_parts()]
+        kept = None
+        if part.get_content_subtype() == "alternative" and forms:
+            kept = max(forms, key=lambda form: sum(len(body_text(leaf, self._name)) for leaf in form if _is_body(leaf)))
+        yield from (leaf for form in forms for leaf in form if kept is None or form is kept or not _is_body(leaf))
+
+    def _attachment(self, part: EmailMessage) -> str:
+        """It is at least named, so that the model knows even of what it is not shown."""
+        filename, kind = one_line_of(part.get_filename("unnamed")), part.get_content_type()
+        label, data = f"Attachment: {filename}", payload(part)
+        if block := media_block(data):
+            if len(self.media) >= MAX_ATTACHMENTS_SHOWN or (block["type"] == "image" and len(data) > MAX_IMAGE_BYTES):
+                return f"{label} ({block['source']['media_type']}, not shown: over the limit)"
+            self.media.append(block)
+            return f"{label} ({block['source']['media_type']})"
+        with suppress(InputError, ValueError):
+            if kind == "message/rfc822" or filename.lower().endswith(".eml"):
+                return f"{label} (an email)\n{self.text_of(self._attached_mail(part))}"
+            is_text = kind.startswith("text/") or filename.lower().endswith(_TEXT_SUFFIXES)
+            if is_text and len(data) <= MAX_ATTACHED_TEXT_BYTES:
+                return f"{label} ({kind})\n{body_text(part, self._name)}"
+        return f"{label} ({kind}, not shown)"
+
+    def _attached_mail(self, part: EmailMessage) -> EmailMessage:
+        if not part.is_multipart():
+            return self.parse(payload(part))
+        inner = cast("EmailMessage", part.get_payload(0))
+        # The standard forbids base64 here, so the parser took it for a body. Mail programs write it all the same.
+        return self.parse(base64.b64decode(payload(inner))) if transfer_encoding(part) == "base64" else inner
 
 
-def _header(mail: EmailMessage, header: str, name: str) -> str:
-    """Read as free text, so that a malformed address is still shown as it was written."""
-    raw = next((value for key, value in mail.raw_items() if key.lower() == header.lower()), "")
-    unfolded = " ".join(decode(raw.encode("ascii", "surrogateescape"), f"{name}: its {header} header").split())
-    return " ".join(sendable(str(email.policy.default.header_factory("Subject", unfolded))).split())
-
-
-def _parts(part: EmailMessage) -> Iterator[EmailMessage]:
-    """The leaves of the tree. Of a body in several forms it gives one: plain text, unless that is blank."""
-    if part.get_content_maintype() != "multipart" or not part.is_multipart():
-        yield part
-        return
-    leaves = [leaf for child in part.iter_parts() for leaf in _parts(cast("EmailMessage", child))]
-    if part.get_content_subtype() == "alternative":
-        has_plain = any(leaf.get_content_type() == "text/plain" and _payload(leaf).strip() for leaf in leaves)
-        leaves = [leaf for leaf in leaves if leaf.get_content_type() != ("text/html" if has_plain else "text/plain")]
-    yield from leaves
-
-
-def _payload(part: EmailMessage) -> bytes:
-    return cast("bytes | None", part.get_payload(decode=True)) or b""
-
-
-def _decoded(part: EmailMessage, name: str) -> str:
-    """By the declared charset. Mail programs use the web's names, by which iso-8859-1 means Windows-1252."""
-    import webencodings
-
-    label = part.get_content_charset("us-ascii")
-    if label != "us-ascii":  # That one says nothing: it is the default, whatever the bytes are.
-        web = webencodings.lookup(label)
-        with suppress(LookupError, ValueError):
-            return _payload(part).decode(web.codec_info.name if web and web.name != "replacement" else label, "replace")
-    return decode(_payload(part), f"{name}: its body")
-
-
-def _text(part: EmailMessage, name: str) -> str:
-    from inscriptis import get_text
-
-    text = re.sub(r"\r\n?", "\n", _decoded(part, name).removeprefix("\ufeff"))
-    if part.get_content_subtype() == "html":
-        text = get_text(text)
-    return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.split("\n"))).strip()
-
-
-def _attachment(part: EmailMessage, name: str, media: list[Block]) -> str:
-    """A line that names it, so that the model knows even of those that it is not shown."""
-    data, label = _payload(part), f"Attachment: {' '.join(sendable(part.get_filename('unnamed')).split())}"
-    if block := media_block(data):
-        if len(media) >= MAX_ATTACHMENTS_SHOWN or (block["type"] == "image" and len(data) > MAX_IMAGE_BYTES):
-            return f"{label} ({block['source']['media_type']}, not shown: over the limit)"
-        media.append(block)
-        return f"{label} ({block['source']['media_type']})"
-    if part.get_content_maintype() == "text":
-        with suppress(InputError):
-            return f"{label} ({part.get_content_type()})\n{_text(part, name)}"
-    return f"{label} ({part.get_content_type()}, not shown)"
+def _is_body(part: EmailMessage) -> bool:
+    return part.get_content_type() in ("text/plain", "text/html") and not part.is_attachment()

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from tierroute.router.workflow import Workflow
 from tierroute.schemas.spec import exact
-from tierroute.steps.metering import dollars
+from tierroute.steps.metering import Spend, WorstCase, dollars
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,19 @@ def paths(workflow: Workflow) -> Iterator[PathCost]:
             given.add(visited)
             yield PathCost(path, ceiling(workflow, path))
         todo += [(*path, to) for to in workflow.graph.successors(path[-1])]
+
+
+def starved_steps(workflow: Workflow) -> Iterator[str]:
+    """Says which steps cannot afford the floor of a single call, however short the message."""
+    for name, step in workflow.model_steps.items():
+        floor = WorstCase.of(workflow.models[step.model], 0).usd(step.room.least)
+        reviews = workflow.reviews_ahead[name]
+        kept = sum(review.need(workflow.models[review.model], step.room.least, Spend()).usd for review in reviews)
+        if floor > exact(step.limits.usd or 0):
+            yield f"{name} can never call its model: its own budget is under the {dollars(floor)} that a call reserves."
+        elif workflow.budget.usd is not None and floor + kept > exact(workflow.budget.usd):
+            what = "a call and the review after it reserve" if kept else "a call reserves"
+            yield f"{name} can never call its model: the run's budget is under the {dollars(floor + kept)} that {what}."
 
 
 def mermaid(workflow: Workflow) -> str:

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from tierroute.router import overview
 from tierroute.router.answers import new_answers
@@ -24,6 +26,7 @@ from tierroute.schemas.results import OutputT, Result
 from tierroute.steps.step import Step
 
 T = TypeVar("T")
+CheckResult = bool | Awaitable[bool | None] | None
 
 
 class RouterOptions(TypedDict, total=False):
@@ -58,7 +61,7 @@ class Router(Generic[OutputT]):
     def __init__(
         self,
         *steps: Step,
-        output: type[OutputT] | None = None,
+        output: TypeForm[OutputT] | None = None,
         client: Any = None,
         budget: Budget | None = None,
         quotas: Sequence[Quota] = (),
@@ -68,6 +71,8 @@ class Router(Generic[OutputT]):
         model_table: Sequence[Model] = (),
         make_deps: Callable[[], Any] | None = None,
     ) -> None:
+        if any(isinstance(step, list | tuple) for step in steps):
+            raise WorkflowError("give the steps as separate arguments: Router(*steps)")
         if not isinstance(store, Store | None):
             raise WorkflowError(f"store: expected a store such as MemoryStore(), not {type(store).__name__}")
         if not isinstance(retries, int) or retries < 0:
@@ -88,7 +93,7 @@ class Router(Generic[OutputT]):
     @overload
     @staticmethod
     def from_file(
-        path: str | os.PathLike[str], *, output: type[T], **options: Unpack[RouterOptions]
+        path: str | os.PathLike[str], *, output: TypeForm[T], **options: Unpack[RouterOptions]
     ) -> "Router[T]": ...
 
     @overload
@@ -107,7 +112,7 @@ class Router(Generic[OutputT]):
     def tiers(
         prompt: str | None = None,
         *,
-        check: Callable[[str], object] | None = None,
+        check: Callable[[str], CheckResult] | None = None,
         models: Sequence[str] = ...,
         **options: Unpack[RouterOptions],
     ) -> "Router[str]": ...
@@ -117,8 +122,8 @@ class Router(Generic[OutputT]):
     def tiers(
         prompt: str | None = None,
         *,
-        output: type[T],
-        check: Callable[[T], object] | None = None,
+        output: TypeForm[T],
+        check: Callable[[T], CheckResult] | None = None,
         models: Sequence[str] = ...,
         **options: Unpack[RouterOptions],
     ) -> "Router[T]": ...
@@ -128,7 +133,7 @@ class Router(Generic[OutputT]):
         prompt: str | None = None,
         *,
         output: Any = str,
-        check: Callable[[Any], object] | None = None,
+        check: Callable[[Any], CheckResult] | None = None,
         models: Sequence[str] = ("haiku", "sonnet", "opus"),
         **options: Any,
     ) -> "Router[Any]":

@@ -18,6 +18,7 @@ from tierroute.steps.review import Review
 from tierroute.steps.routing import Route, tests_of
 from tierroute.steps.shapes import Shape
 from tierroute.steps.step import Step
+from tierroute.steps.tools import Tool
 from tierroute.steps.wire_schema import UnusableSchema
 
 if TYPE_CHECKING:
@@ -60,6 +61,10 @@ class Workflow:
     @cached_property
     def model_steps(self) -> dict[str, ModelStep]:
         return {name: step for name, step in self.steps.items() if isinstance(step, ModelStep)}
+
+    @cached_property
+    def tools(self) -> list[Tool[..., Any]]:
+        return [tool for step in self.steps.values() for tool in step.toolbox.values()]
 
     @cached_property
     def models(self) -> dict[str, Model]:

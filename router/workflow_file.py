@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import json
+import re
 import sys
 import traceback
 import uuid
@@ -131,6 +132,8 @@ class WorkflowFile:
         if isinstance(data, list):
             return "\n\n".join(_each(self._prompt)(data, at))
         if isinstance(data, str):
+            if re.fullmatch(r"\S+\.(md|txt)", data):
+                raise WorkflowError(f"prompt: to read it from a file, write {{file: {data}}}", option=at)
             return data
         _check_keys(data, ["file"], ["file"], at)
         path = self._beside(data["file"])

@@ -39,6 +39,7 @@ class RunStarted(_Stamped):
     history: list[Block]
     instructions: str | None
     facts: dict[str, Any]
+    had_deps: bool = False
 
 
 @dataclass(kw_only=True)

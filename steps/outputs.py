@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
 
 from tierroute.schemas.errors import summarize
 from tierroute.steps.plain import is_finite, sendable, to_json
@@ -37,7 +38,9 @@ class OutputType:
     @cached_property
     def shape(self) -> Shape:
         """The shape of what `dump` gives."""
-        return Shape.of(self._adapter.json_schema(mode="serialization", by_alias=False))
+        return Shape.of(
+            self._adapter.json_schema(mode="serialization", by_alias=False, schema_generator=_MoneyAsNumbers)
+        )
 
     @cached_property
     def accepts(self) -> Shape:
@@ -92,6 +95,13 @@ class OutputType:
         if not is_finite(self._adapter.dump_python(value)):
             raise InvalidOutput("numbers must be finite")
         return value
+
+
+class _MoneyAsNumbers(GenerateJsonSchema):
+    """A Decimal is stored as text, and edges test it as a number."""
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        return {"type": "number"}
 
 
 def described(annotation: Any) -> OutputType | None:

@@ -1,6 +1,7 @@
 """The step in which a stronger model judges another step's draft."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -10,13 +11,16 @@ from tierroute.schemas.edges import Edge
 from tierroute.schemas.errors import OptionPath
 from tierroute.schemas.journal import StepFinished
 from tierroute.schemas.messages import Block
+from tierroute.schemas.models import Model
 from tierroute.schemas.results import Judgement, Verdict
 from tierroute.steps import briefing
 from tierroute.steps.effects import Effects
+from tierroute.steps.metering import Account, Spend, WorstCase
 from tierroute.steps.model_steps import ModelStep
 from tierroute.steps.notes import note
 from tierroute.steps.outcomes import Done, Output, StepFailed
 from tierroute.steps.outputs import InvalidOutput, OutputType
+from tierroute.steps.plain import byte_size
 from tierroute.steps.state import RunState
 from tierroute.steps.wire_schema import UnusableSchema
 
@@ -83,6 +87,14 @@ class Review(ModelStep):
     @cached_property
     def _last_ruling(self) -> OutputType:
         return self._ruling("upheld", "replaced")
+
+    def need(self, model: Model, tokens_to_read: int, spent: Spend) -> Spend:
+        """What one call at the floor can take, as far as this step's own budget would let it."""
+        worst = WorstCase.of(model, tokens_to_read + byte_size([self.prompt, self.first_ruling.wire]))
+        own = Account(self.limits, spent, whole_run=False)
+        usd = min(worst.usd(self.room.least), own.usd_left)
+        tokens = min(worst.input_tokens + self.room.least, own.tokens_left)
+        return Spend(usd=max(usd, Decimal(0)), tokens=max(int(tokens), 0))
 
     async def perform(self, effects: Effects) -> Done:
         draft = effects.output_of(self._draft(effects.state))

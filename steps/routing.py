@@ -128,19 +128,23 @@ def _operand(value: Any) -> Any:
 
 
 def _equal(value: Any, wanted: Any) -> bool:
-    if pair := _comparable(value, wanted):
-        return bool(pair[0] == pair[1])
+    if not isinstance(wanted, str) and (number := _number(wanted)) is not None:
+        return _number(value) == number
     return type(value) is type(wanted) and bool(value == wanted)
 
 
 def _comparable(value: Any, operand: Any) -> tuple[Any, Any] | None:
-    """Two texts, or two numbers. Money is stored as text, so text counts as a number beside one."""
-    if isinstance(operand, str):
-        return (value, operand) if isinstance(value, str) else None
-    if type(operand) not in (int, float) or type(value) not in (int, float, str):
-        return None
+    """Two numbers, or else two texts, such as dates."""
+    if (limit := _number(operand)) is not None:
+        number = _number(value)
+        return None if number is None else (number, limit)
+    return (value, operand) if isinstance(value, str) and isinstance(operand, str) else None
+
+
+def _number(value: Any) -> Decimal | None:
+    """Money is stored as text, so text can be a number too."""
     try:
-        number = Decimal(str(value))
+        number = Decimal(str(value)) if type(value) in (int, float, str) else None
     except InvalidOperation:
         return None
-    return (number, Decimal(str(operand))) if number.is_finite() else None
+    return number if number is not None and number.is_finite() else None

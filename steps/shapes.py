@@ -96,6 +96,4 @@ def _listed(form: Schema) -> list[Any]:
 def _admits(form: Schema, value: Any) -> bool:
     if listed := _listed(form):
         return any(value == choice and isinstance(value, bool) == isinstance(choice, bool) for choice in listed)
-    if form.get("type") == "string" and "pattern" in form and type(value) in (int, float):
-        return True  # A Decimal is written as a string with a pattern, and is tested as a number.
     return "type" not in form or form["type"] in _JSON_TYPES[type(value)]

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_type_hints
+from typing import Annotated, Any, Generic, Never, ParamSpec, TypeVar, get_type_hints
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, SecretStr, ValidationError, create_model
@@ -108,7 +108,7 @@ class Tool(Spec, Generic[P, R]):
 
 
 def tool(
-    *,
+    *_bare: Never,  # So that a bare @tool is told that `writes` is missing.
     writes: bool,
     name: str | None = None,
     description: str | None = None,

@@ -56,6 +56,7 @@ FAULTS = {
     "it is never 3": lambda: branching(when={"reason": {"gt": 3}}),
     "produces no field 'acton'; did you mean 'action'": lambda: branching(when={"acton": "route"}),
     "'b' is not a step before this one": lambda: branching(when={"b.action": "route"}),
+    "never taken, as the edge to 'b' matches first": lambda: [Prompt("a", next=["b", "c"]), Prompt("b"), Prompt("c")],
     "'over' is not a comparison": lambda: branching(when={"reason": {"over": 3}}),
     "no tool declares that fact": lambda: branching(when={"facts.price": 3}),
     "a step that failed has no output": lambda: branching(on="error", when={"action": "route"}),
@@ -102,6 +103,7 @@ def test_a_fault_in_a_step_is_refused_and_names_it(problem):
     ("build", "problem"),
     [
         (Router, "at least one step"),
+        (lambda: Router([Prompt("a")]), "as separate arguments"),
         (lambda: Router(Prompt("a"), Prompt("a")), "two steps are named 'a'"),
         (lambda: Router(Prompt("facts")), "choose another"),
         (lambda: Router(Prompt("a.b")), "letters, digits"),

@@ -1,6 +1,7 @@
 """The command line."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -86,6 +87,38 @@ def test_a_pause_and_a_failure_have_their_own_exit_codes(monkeypatch, item, code
     assert (ran.exit_code, line in ran.stdout) == (code, True)
 
 
+def test_ctrl_c_during_a_write_still_reports_it():
+    Path("pay.py").write_text(
+        "import sys, time, tierroute\n"
+        "@tierroute.tool(writes=True)\n"
+        "def pay() -> None: print('paying', flush=True); time.sleep(60)"
+    )
+    Path("pay.yaml").write_text(
+        "{version: 1, module: pay.py, permissions: {allow: [pay]}, steps: [{name: pay, kind: call, tool: pay}]}"
+    )
+    # A process that was started in the background inherits an ignored SIGINT.
+    code = "import signal, tierroute.cli; signal.signal(2, signal.default_int_handler); tierroute.cli.main()"
+    command = [sys.executable, "-c", code, "run", "pay.yaml", "hello", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stderr.readline() == b"paying\n"
+        process.send_signal(signal.SIGINT)
+        result = json.load(process.stdout)
+    assert (process.returncode, result["pending"][0]["kind"]) == (130, "in_doubt")
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        (("usd: 0.2}", "usd: 0.002}"), "reply can never call its model: its own budget"),
+        (("usd: 0.45", "usd: 0.02"), "expert can never call its model: the run's budget"),
+    ],
+)
+def test_check_notes_a_budget_that_cannot_pay_for_one_call(change, note):
+    assert "Note" not in tierroute("check", "flow.yaml").stdout
+    Path("flow.yaml").write_text(FLOW.replace(*change))
+    assert note in tierroute("check", "flow.yaml").stdout
+
+
 def test_a_models_text_cannot_send_codes_to_the_terminal(monkeypatch):
     sim = Simulator({"action": "answer"}, "\x1b]0;title\x07\rgone")
     ran = against(sim, "run", "flow.yaml", "hello", monkeypatch=monkeypatch)
@@ -103,7 +136,10 @@ def test_any_workflow_can_be_simulated_and_says_so():
         (["run", "flow.yaml", "hello"], "no API key: set ANTHROPIC_API_KEY"),
         (["demo", "--live"], "no API key"),
         (["demo", "--base-url", "https://example.invalid"], "only with --live"),
-        (["run", "flow.yaml", "my mail.eml", "--simulate"], "cannot read my mail.eml"),
+        (
+            ["run", "flow.yaml", "my mail.eml", "--simulate"],
+            "no file 'my mail.eml'; if that is the message itself, give it with --text",
+        ),
         (["run", "flow.yaml", "", "--simulate"], "empty"),
         (["run", "flow.yaml", "hello", "--base-url", "localhost"], "needs a URL"),
         (["run", "nope.yaml", "hello", "--simulate"], "cannot read nope.yaml"),

@@ -179,6 +179,15 @@ def test_the_sync_api_works_inside_a_running_loop_and_after_it_has_closed(client
     assert all(result.simulated for result in results)
 
 
+def test_an_async_client_from_a_closed_loop_is_an_error_and_is_not_paid_for_twice():
+    sim = Simulator(*"abc")
+    with sim.serve() as url:
+        desk = Router(Prompt("p"), client=anthropic.AsyncAnthropic(api_key="dummy", base_url=url))
+        first, second = (asyncio.run(desk.arun("hello")) for _ in range(2))
+    assert (first.output, second.receipt[0].calls) == ("a", 1)
+    assert "another event loop" in second.reason
+
+
 def test_the_sync_api_inside_an_async_tool_is_an_error_and_no_deadlock():
     inner, _ = scripted(Prompt("p"), "ok")
 

@@ -1,5 +1,6 @@
 """Messages, files, and emails as mail programs save them."""
 
+import base64
 from email.message import EmailMessage
 
 import pytest
@@ -51,8 +52,14 @@ SAVED = {
         f'<?xml version="1.0" encoding="latin1"?><html><p>{BODY}</p></html>', subtype="html"
     ),
     "both forms": with_alternative(BODY),
-    "blank plain form": with_alternative(" "),
+    "stub plain form": with_alternative("Use an HTML viewer."),
+    "flowed": raw("utf-8", "Content-Type: text/plain; format=flowed; delsp=yes\n").replace(b"cup", b"c \nup"),
     "crlf": bytes(mail()).replace(b"\n", b"\r\n"),
+    "padded lines": bytes(mail(cte="quoted-printable"))
+    .replace(b"cup", b"c=\nup")
+    .replace(b"\n", b"  \n")
+    .replace(b"\n  \n", b"\n\n"),
+    "cr": bytes(mail(cte="quoted-printable")).replace(b"cup", b"c=\nup").replace(b"\n", b"\r"),
     "mbox line": b"From zoe@example.com Mon Jan  5 10:00:00 2026\n" + bytes(mail()),
     "byte-order mark": raw("utf-8-sig"),
     "utf-16": raw("utf-16"),
@@ -83,6 +90,24 @@ def test_any_declared_charset_is_read(tmp_path, charset, text):
     assert sent_file(tmp_path, mail(text, charset=charset, cte="base64"))[0]["text"].endswith(text)
 
 
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        (b"Subject: Re: =?ks_c_5601-1987?B?" + base64.b64encode("똠방".encode("cp949")) + b"?=\n\nx", "Re: 똠방"),
+        (b"Subject: x\nContent-Type: text/html\n\n" + "<meta charset=koi8-r>Привет".encode("koi8-r"), "Привет"),
+        (b'Subject: x\nContent-Type: text/html\n\n<a href="https://example.com/1">photo</a>', "example.com/1"),
+        (
+            b"Subject: x\nContent-Type: message/rfc822\nContent-Transfer-Encoding: base64\n\n"
+            + base64.encodebytes(bytes(mail())),
+            BODY,
+        ),
+    ],
+    ids=["header charset", "meta charset", "link", "forwarded in base64"],
+)
+def test_nothing_in_an_email_is_garbled_or_lost(tmp_path, data, text):
+    assert text in sent_file(tmp_path, data)[0]["text"]
+
+
 def test_attachments_are_shown_by_their_content_or_at_least_named(tmp_path):
     message = mail()
     message.add_attachment(PNG, "application", "octet-stream", filename="cup.jpg")
@@ -91,13 +116,15 @@ def test_attachments_are_shown_by_their_content_or_at_least_named(tmp_path):
     message.add_attachment(b"PK", "application", "zip", filename="logs.zip")
     message.add_attachment("Order A1", filename="note.txt")
     message.add_attachment(mail("The first email."))
+    message.add_attachment(bytes(mail("The second email.")), "application", "octet-stream", filename="b.eml")
+    message.add_attachment(b"Error 42", "application", "octet-stream", filename="app.log")
     text, image, pdf = sent_file(tmp_path, message)
 
     assert (image["source"]["media_type"], pdf["type"]) == ("image/png", "document")
     for line in ("cup.jpg (image/png)", "huge.png (image/png, not shown", "logs.zip (application/zip, not shown)"):
         assert f"Attachment: {line}" in text["text"]
-    assert "Order A1" in text["text"]
-    assert "The first email." in text["text"]
+    for content in ("Order A1", "The first email.", "The second email.", "Error 42"):
+        assert content in text["text"]
 
 
 def test_a_message_can_mix_text_paths_and_sdk_blocks(tmp_path):

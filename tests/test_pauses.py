@@ -65,6 +65,7 @@ def test_partial_answers_are_kept_and_a_denial_reaches_the_model(shop):
     [
         (lambda item: {"approve": [item, "pend_other"]}, "no pending item"),
         (lambda item: {"approve": [item], "deny": [item]}, "both yes and no"),
+        (lambda item: {"approve": True}, "ids of pending items"),
         (lambda item: {"reply": "yes please"}, "not waiting for a reply"),
         (lambda item: {"answers": [Answer(item, happened=True)]}, "takes only"),
         (lambda item: {"answers": [Answer(item, approve="false")]}, "True or False"),
@@ -76,6 +77,18 @@ def test_a_wrong_answer_changes_nothing(shop, answer, problem):
     with pytest.raises(InputError, match=problem):
         desk.resume(paused.run_id, **answer(paused.pending[0].id))
     assert (desk.get(paused.run_id), shop.calls) == (paused, [])
+
+
+def test_an_approval_is_not_spent_on_a_resume_that_forgot_its_deps():
+    @tool(writes=True)
+    def save(deps: list) -> None:
+        deps.append("saved")
+
+    desk, saved = Router(Call("save", tool=save)), []
+    approval = [desk.run("hello", run_id="r", deps=saved).pending[0].id]
+    with pytest.raises(InputError, match="pass them again"):
+        desk.resume("r", approve=approval)
+    assert (desk.resume("r", approve=approval, deps=saved).subtype, saved) == ("success", ["saved"])
 
 
 def test_a_call_step_goes_through_the_same_permissions(shop):

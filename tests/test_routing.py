@@ -64,6 +64,7 @@ def test_a_result_says_which_edge_was_taken_and_why(shop):
         ({"deep.flag": 1}, False),
         ({"money": {"gt": 400}}, True),
         ({"money": Decimal("449.5")}, True),
+        ({"money": {"lt": "1000"}}, True),
         ({"nothing": None}, True),
         ({"nothing": {"lt": 1}}, False),
         ({"absent": {"ne": 1}}, False),
@@ -81,6 +82,15 @@ def test_an_edge_on_a_fact_believes_only_a_tool(shop, order, claimed, path):
     steps = [agent(shop.tools, next=[Edge("dear", when={"facts.price": {"gt": 400}})]), says("dear")]
     desk, _ = scripted(steps, ToolUse("lookup", {"order_id": order}), "Done.")
     assert desk.run("hello", facts={"price": claimed}).path == path
+
+
+@pytest.mark.parametrize(("total", "path"), [("50", ["read"]), (1000, ["read", "large"])])
+def test_an_edge_compares_a_decimal_field_as_a_number(total, path):
+    class Invoice(BaseModel):
+        total: Decimal
+
+    steps = [Classify("read", output=Invoice, next=[Edge("large", when={"total": {"gt": 400}})]), says("large")]
+    assert scripted(steps, {"total": total})[0].run("hello").path == path
 
 
 def test_max_visits_bounds_a_cycle_and_the_next_edge_is_tried():

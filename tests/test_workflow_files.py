@@ -93,6 +93,7 @@ steps:
         ("model: haiku", "model: haiku\n    model: opus", "8", 'duplicate key "model"'),
         ("model: haiku", "model: !!python/name:os.system", "7", "tags are not supported"),
         ("model: haiku", "model: haiku: x", "7", "not valid YAML"),
+        ("{file: policy.md}", "policy.md", "8: step 'triage'", "to read it from a file"),
         ("policy.md", "polisy.md", "8: step 'triage'", "cannot read"),
         ("number?", "numbr", "9: step 'triage'", "did you mean 'number'"),
         ("usd: 0.005", "usd: -1", "10: step 'triage'", "greater than or equal to 0"),

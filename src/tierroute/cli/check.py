@@ -49,7 +49,7 @@ def check(flow: Path, as_json: bool) -> None:
 
 
 def _notes(workflow: Workflow) -> list[str]:
-    notes = []
+    notes = list(overview.starved_steps(workflow))
     for name, step in workflow.steps.items():
         if isinstance(step, Loop) and len(step.tools) > len(step.toolbox):
             notes.append(f"{name} has server tools, and the ceiling cannot cover what they add to a call.")

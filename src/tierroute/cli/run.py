@@ -3,21 +3,26 @@
 import os
 import re
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tierroute.cli.loading import Backend, base_url_option, flow_argument, load, simulate_option
 from tierroute.cli.report import show_result
 from tierroute.cli.terminal import SIMULATED, json_option, say, say_json
+from tierroute.router.engine import new_run_id
 from tierroute.router.files import read_stream
 from tierroute.router.inputs import blocks_of_file
-from tierroute.schemas.errors import InputError
+from tierroute.router.router import Router
+from tierroute.schemas.errors import InputError, TierrouteError
 from tierroute.schemas.messages import Message
+from tierroute.schemas.results import Result
 from tierroute.steps.plain import to_data
 
 _EXIT_CODES = {"success": 0, "paused": 3}
+_INTERRUPTED = 130
 
 # A mistyped file name must be an error, not a message that is paid for.
 _FILE_NAME = re.compile(r"\S*[/\\]\S*|\S+\.[a-z]\w{1,4}|.*\.(eml|msg|txt|md|pdf|png|jpe?g)", re.IGNORECASE)
@@ -39,8 +44,7 @@ def run(flow: Path, message: str | None, text: str | None, simulate: bool, base_
     if message is not None and text is not None:
         raise InputError("give MESSAGE or --text, not both")
     router = load(flow, Backend(simulate, base_url))
-    with redirect_stdout(sys.stderr):  # What tools print must not spoil --json.
-        result = router.run(_read(message) if text is None else text)
+    result, exit_code = _route(router, _read(message) if text is None else text)
     simulated = simulate or result.simulated
     if as_json:
         say_json(to_data(result) | {"simulated": simulated})
@@ -48,7 +52,19 @@ def run(flow: Path, message: str | None, text: str | None, simulate: bool, base_
         if simulated:
             say(SIMULATED + "\n", fg="yellow")
         show_result(result)
-    sys.exit(_EXIT_CODES.get(result.subtype, 1))
+    sys.exit(exit_code)
+
+
+def _route(router: Router[Any], message: Message) -> tuple[Result[Any], int]:
+    run_id = new_run_id()
+    try:
+        with redirect_stdout(sys.stderr):  # What tools print must not spoil --json.
+            result = router.run(message, run_id=run_id)
+    except KeyboardInterrupt:
+        with suppress(TierrouteError):
+            return router.get(run_id), _INTERRUPTED  # Money was spent, and a write may be in doubt.
+        raise
+    return result, _EXIT_CODES.get(result.subtype, 1)
 
 
 def _read(message: str | None) -> Message:
@@ -56,5 +72,8 @@ def _read(message: str | None) -> Message:
         raise InputError("give a message: text, a file, or something on stdin")
     if message is None or message == "-":
         return blocks_of_file(read_stream(sys.stdin.buffer, "stdin"), "stdin")
-    is_file = os.path.isfile(message) or _FILE_NAME.fullmatch(message)  # noqa: PTH113 (Path raises on a long text)
-    return Path(message) if is_file else message
+    if os.path.exists(message):  # noqa: PTH110 (Path raises on a long text)
+        return Path(message)
+    if _FILE_NAME.fullmatch(message):
+        raise InputError(f"there is no file {message!r}; if that is the message itself, give it with --text")
+    return message
