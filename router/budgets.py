@@ -10,7 +10,7 @@ from tierroute.router.journal import Journal
 from tierroute.router.store import Exhausted
 from tierroute.router.workflow import Workflow
 from tierroute.steps import briefing
-from tierroute.steps.metering import Account, Room, Spend, WorstCase, dollars, fit
+from tierroute.steps.metering import COUNT_MARGIN, Account, Room, Spend, WorstCase, dollars, fit
 from tierroute.steps.outcomes import StepFailed
 from tierroute.steps.plain import byte_size
 
@@ -40,7 +40,7 @@ class Budgets:
     async def reserve(self, worst: WorstCase, room: Room) -> int:
         """The `max_tokens` to send, with its worst case held in the quotas. Raises `StepFailed` if there is no room."""
         run, own = self.accounts()
-        max_tokens = fit(worst, room, [replace(run, kept_back=self._kept_for_review(worst)), own])
+        max_tokens = fit(worst, room, [self._less_reviews(run, worst), own])
         if not self._workflow.quotas:
             return max_tokens
         return worst.output_within(await self._hold(worst.usd(room.least), worst.usd(max_tokens)), max_tokens)
@@ -62,18 +62,13 @@ class Budgets:
             raise StepFailed("error_quota", f"the next call could take {dollars(least)}, and {quota}", retryable=True)
         return held
 
-    def _kept_for_review(self, drafting: WorstCase) -> Spend:
-        """A review reads what the open step has read, the other steps' evidence, and a draft."""
-        workflow, state, step = self._workflow, self._state, self._state.visit.step
-        if not workflow.reviews_ahead[step] or (workflow.budget.usd is None and workflow.budget.tokens is None):
-            return Spend()
-        evidence, draft = byte_size(briefing.evidence(state, skip_step=step)), workflow.model_steps[step].room.least
-        needs = [
-            review.need(
-                state.header.models[review.model],
-                drafting.input_tokens + evidence + draft,
-                state.step_spend[review.name],
-            )
-            for review in workflow.reviews_ahead[step]
-        ]
-        return Spend(usd=sum((need.usd for need in needs), Decimal(0)), tokens=sum(need.tokens for need in needs))
+    def _less_reviews(self, run: Account, drafting: WorstCase) -> Account:
+        """A review reads what the open step has read, the other steps' evidence, and the draft that is to come."""
+        state = self._state
+        reviews = [(step, state.header.models[step.model]) for step in self._workflow.reviews_ahead[state.visit.step]]
+        if not reviews or (run.budget.usd is None and run.budget.tokens is None):
+            return run
+        to_read = drafting.input_tokens + byte_size(briefing.evidence(state, skip_step=state.visit.step))
+        needs = [review.need(model, to_read, state.step_spend[review.name]) for review, model in reviews]
+        per_token = [Spend(WorstCase.of(model, 1).input_usd * COUNT_MARGIN, tokens=1) for _, model in reviews]
+        return replace(run, kept_back=Spend.total(needs), kept_per_token=Spend.total(per_token))

@@ -8,7 +8,7 @@ from tierroute.schemas.edges import Ref
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.spec import suggest
 from tierroute.steps.model_steps import ModelStep
-from tierroute.steps.outputs import WHOLE, OutputType, shape_of
+from tierroute.steps.outputs import WHOLE, shape_of
 from tierroute.steps.plain import to_json
 from tierroute.steps.plain_steps import Ask, Call
 from tierroute.steps.references import references_in
@@ -206,18 +206,10 @@ def _ending_faults(workflow: Workflow, step: Step) -> Faults:
     if workflow.output is None or any(not edge.errors for edge in step.edges):
         return
     made = [maker.output_type for maker in workflow.makers_after(step.name)]
-    if made and not any(_could_be(one, workflow.output) for one in made):
+    if made and not any(one is None or workflow.output.could_adopt(one) for one in made):
         remedy = "keep_output=True keeps the output before it" if isinstance(step, Call) else "give it that `output`"
         gives = made[0].name if made[0] else "something else"
         yield step.fault(f"it ends the run with {gives}, but the router's output is {workflow.output.name}; {remedy}")
-
-
-def _could_be(made: OutputType | None, wanted: OutputType) -> bool:
-    if made is None:
-        return True
-    if wanted.is_text:
-        return any(form.get("type", "string") == "string" for form in made.shape.forms)
-    return any(all(made.shape.field(name) for name in form.get("required", ())) for form in wanted.accepts.forms)
 
 
 def _rule_faults(workflow: Workflow) -> Faults:

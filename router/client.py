@@ -120,7 +120,7 @@ class Connection:
         finally:
             abandoned.set()
         if not streamed.is_complete:
-            raise ApiFailure("the stream ended early", retryable=True, maybe_billed=True, simulated=simulated)
+            raise ApiFailure("the stream was incomplete", retryable=True, maybe_billed=True, simulated=simulated)
         return Response(streamed.message, simulated)
 
     async def _either(self, if_async: Callable[[], Coroutine[Any, Any, T]], if_sync: Callable[[], T]) -> T:

@@ -51,7 +51,7 @@ class Engine:
             models=self.workflow.models,
             first_step=self.workflow.first,
             message=blocks_of(message, "message"),
-            history=history_of(history),
+            history=history_of(history or ()),
             instructions=checked([text_block(instructions or "")], "instructions")[0]["text"]
             if has_instructions
             else None,

@@ -34,16 +34,14 @@ def read_stream(stream: BinaryIO, name: str, *, limit: int = MAX_FILE_BYTES) -> 
     return data
 
 
-def decode(data: bytes, name: str) -> str:
-    """Text in UTF-8, in UTF-16 with its byte-order mark, or in Windows-1252, with any kind of line ending."""
-    from charset_normalizer import from_bytes
+def decode(data: bytes, name: str, *, otherwise: str = "windows-1252") -> str:
+    """Text in UTF-8, in UTF-16 with its byte-order mark, or else in `otherwise`, with any kind of line ending."""
+    from bs4 import UnicodeDammit
 
-    best = from_bytes(
-        data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100, preemptive_behaviour=False
-    ).best()
-    if best is None or "\0" in str(best):
+    text = UnicodeDammit(data, user_encodings=["utf-8", otherwise]).unicode_markup
+    if text is None or "\0" in text:
         raise InputError(f"{name} is not text, an email, an image or a PDF")
-    return re.sub(r"\r\n?", "\n", str(best))
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def media_block(data: bytes) -> Block | None:

@@ -10,8 +10,18 @@ from email.message import EmailMessage
 from typing import cast
 
 from tierroute.router.files import decode
+from tierroute.schemas.errors import InputError
 from tierroute.steps.plain import sendable
 
+MAX_HTML_TAGS = 20_000
+
+_BREAK = "\x1e"  # A newline in HTML is only a space.
+_BLOCKS = ("p", "div", "br", "hr", "li", "tr", "blockquote", "pre", "h1", "h2", "h3", "h4", "h5", "h6")
+_AROUND = {
+    **dict.fromkeys(_BLOCKS, (_BREAK, _BREAK)),
+    **dict.fromkeys(("td", "th"), (" ", " ")),
+    **dict.fromkeys(("s", "del", "strike"), ("~~", "~~")),
+}
 _ENCODED_WORDS = re.compile(r"=\?[^?\s]+\?[bq]\?[^?]*\?=(?:\s*=\?[^?\s]+\?[bq]\?[^?]*\?=)*", re.IGNORECASE)
 _HTML_CHARSET = re.compile(rb"""<meta[^>]{0,200}charset=["']?([\w-]+)""", re.IGNORECASE)
 
@@ -24,8 +34,9 @@ def header_text(mail: EmailMessage, header: str, name: str) -> str:
             return "".join(_in_charset(data, label, name) for data, label in email.header.decode_header(words[0]))
         return words[0]
 
+    charset = next(filter(None, mail.get_charsets()), "windows-1252")  # Some programs write headers in the body's.
     raw = next((value for key, value in mail.raw_items() if key.lower() == header.lower()), "")
-    text = decode(raw.encode("ascii", "surrogateescape"), f"the {header} header of {name}")
+    text = decode(raw.encode("ascii", "surrogateescape"), f"the {header} header of {name}", otherwise=charset)
     return one_line_of(_ENCODED_WORDS.sub(decoded, one_line_of(text)))
 
 
@@ -50,18 +61,35 @@ def payload(part: EmailMessage) -> bytes:
 
 
 def body_text(part: EmailMessage, name: str) -> str:
-    from inscriptis import get_text
-    from inscriptis.model.config import ParserConfig
-
     data, is_html = payload(part), part.get_content_subtype() == "html"
     meta = _HTML_CHARSET.search(data[:4096]) if is_html else None
     label = part.get_content_charset() or (meta[1].decode() if meta else None)
     text = re.sub(r"\r\n?", "\n", _in_charset(data, label, f"the body of {name}").removeprefix("\ufeff"))
     if is_html:
-        text = get_text(text, ParserConfig(display_links=True))
+        text = _html_as_text(text, name)
     elif str(part.get_param("delsp")).lower() == "yes":  # Flowed text that was wrapped within words.
         text = text.replace(" \n", "")
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.split("\n"))).strip()
+
+
+def _html_as_text(html: str, name: str) -> str:
+    from bs4 import BeautifulSoup
+
+    if html.count("<") > MAX_HTML_TAGS:
+        raise InputError(f"the HTML of {name} is over the limit of {MAX_HTML_TAGS:,} tags")
+    # The wrapper keeps the parser from warning of a body that looks like XML or a URL.
+    page = BeautifulSoup(f"<html>{html}</html>", "html.parser")
+    for title in page.find_all("title"):
+        title.clear()
+    for tag in page.find_all(list(_AROUND)):
+        before, after = _AROUND[tag.name]
+        tag.insert(0, before)
+        tag.append(after)
+    for link in page.find_all("a", href=re.compile("^https?:")):
+        link.append(f" <{link['href']}>")
+    for block in page.find_all("pre"):
+        block.string = block.get_text().replace("\n", _BREAK)
+    return "\n".join(filter(None, map(one_line_of, page.get_text().split(_BREAK))))
 
 
 def _in_charset(data: bytes, label: str | None, name: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -61,7 +62,7 @@ class Router(Generic[OutputT]):
     def __init__(
         self,
         *steps: Step,
-        output: TypeForm[OutputT] | None = None,
+        output: type[OutputT] | TypeForm[OutputT] | None = None,
         client: Any = None,
         budget: Budget | None = None,
         quotas: Sequence[Quota] = (),
@@ -93,7 +94,7 @@ class Router(Generic[OutputT]):
     @overload
     @staticmethod
     def from_file(
-        path: str | os.PathLike[str], *, output: TypeForm[T], **options: Unpack[RouterOptions]
+        path: str | os.PathLike[str], *, output: type[T] | TypeForm[T], **options: Unpack[RouterOptions]
     ) -> "Router[T]": ...
 
     @overload
@@ -122,7 +123,7 @@ class Router(Generic[OutputT]):
     def tiers(
         prompt: str | None = None,
         *,
-        output: TypeForm[T],
+        output: type[T] | TypeForm[T],
         check: Callable[[T], CheckResult] | None = None,
         models: Sequence[str] = ...,
         **options: Unpack[RouterOptions],
@@ -240,7 +241,8 @@ class Router(Generic[OutputT]):
             while (item := wait_for(following())) is not None:
                 yield item
         finally:
-            wait_for(events.aclose())
+            if not sys.is_finalizing():  # By then the background loop has stopped, and would never answer.
+                wait_for(events.aclose())
 
     async def astream(
         self,

@@ -11,9 +11,8 @@ from tierroute.router.journal import Journal
 from tierroute.router.listener import Listener
 from tierroute.router.model_calls import ModelCalls
 from tierroute.router.threads import call_user_code, one_line, uninterrupted
-from tierroute.router.tool_calls import ToolCalls, doubt_about
+from tierroute.router.tool_calls import ToolCalls, open_doubts
 from tierroute.router.views import RunView
-from tierroute.schemas.errors import Reject, TierrouteError
 from tierroute.schemas.journal import CallAnswered, Entry, RunStopped, StepFinished, StepStarted, ToolFinished
 from tierroute.schemas.results import StepError, ToolCall
 from tierroute.steps.metering import Account, Room
@@ -44,7 +43,7 @@ class Run:
     async def drive(self) -> None:
         """Go on until the run ends or pauses. Even after a cancellation, the journal says how it stopped."""
         try:
-            self.record(RunStopped(error=await self._walk()))
+            self.record(await self._walk())
         except Pause as pause:
             self.record(RunStopped(pending=pause.pending))
         except asyncio.CancelledError:
@@ -54,19 +53,20 @@ class Run:
             await uninterrupted(self._journal.commit())
         self._listener.withdraw_unless(self._view.last_words())
 
-    async def _walk(self) -> StepError | None:
+    async def _walk(self) -> RunStopped:
         while self.state.next_step is not None:
             step = self._workflow.steps[self.state.next_step]
             if self.state.barred_by and step.name in self._workflow.model_steps:
-                return self.state.barred_by
+                return RunStopped(error=self.state.barred_by)
             finished = await self._visit(step)
             finished.edge, finished.why = choose(self._workflow.routes[step.name], finished, self.state)
             if finished.edge is not None:
                 finished.to = step.edges[finished.edge].to
             elif finished.error:
-                return finished.error  # The visit stays open, so that a resume can take it up where it failed.
+                # The visit stays open, so that a resume can take it up where it failed.
+                return RunStopped(error=finished.error, why=finished.why)
             self.record(finished)
-        return self._fault_in_ending()
+        return RunStopped(error=self._fault_in_ending())
 
     async def _visit(self, step: Step) -> StepFinished:
         if not self.state.visit_is_open:
@@ -76,9 +76,9 @@ class Run:
             return self._finished(await step.perform(self))
         except StepFailed as failure:
             return self._failed(failure)
-        except (Pause, TierrouteError):
+        except Pause:
             raise
-        except Exception as error:  # The user's code, such as a validator, runs within steps.
+        except Exception as error:  # The user's own code runs within steps.
             logger.warning("step %s raised in run %s", step.name, self._journal.run_id, exc_info=True)
             return self._failed(StepFailed("error_during_execution", one_line(error)))
 
@@ -87,6 +87,7 @@ class Run:
         finished = StepFinished(step=visit.step, visit=visit.number, passed_on=done.passed_on, judgement=done.judgement)
         if done.output:
             finished.has_output, finished.output, finished.typed_by = True, done.output.data, done.output.typed_by
+            finished.source = done.output.source
             self._view.remember(finished, done.output)
         return finished
 
@@ -117,9 +118,8 @@ class Run:
         return None
 
     def _cancelled(self) -> RunStopped:
-        doubts = [doubt_about(write, self.state) for write in self.state.visit.writes.values() if not write.finished]
-        if unanswered := [doubt for doubt in doubts if doubt.id not in self.state.answers]:
-            return RunStopped(pending=unanswered)
+        if doubts := open_doubts(self.state):
+            return RunStopped(pending=doubts)
         return RunStopped(error=self._error(StepFailed("error_during_execution", "cancelled", retryable=True)))
 
     # The effects.
@@ -145,10 +145,7 @@ class Run:
         try:
             async with asyncio.timeout(account.seconds_left) as deadline:
                 return await call_user_code(fn, argument)
-        except Reject:
-            raise
-        except Exception as error:
+        except TimeoutError:
             if deadline.expired():
                 raise account.out_of_time() from None
-            logger.warning("step %s raised in run %s", self.state.visit.step, self._journal.run_id, exc_info=True)
-            raise StepFailed("error_during_execution", one_line(error)) from None
+            raise

@@ -6,7 +6,6 @@ The SDK's own accumulator drops what its stable types lack, such as `usage.itera
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 
@@ -16,6 +15,7 @@ class StreamedMessage:
         self.is_complete = False
         """A stream can end early and raise nothing."""
         self._on_text = on_text
+        self._has_broken_json = False
         self._tool_json: defaultdict[int, list[str]] = defaultdict(list)
 
     def feed(self, event: dict[str, Any]) -> None:
@@ -27,16 +27,21 @@ class StreamedMessage:
             case "content_block_delta":
                 self._extend(event["index"], event["delta"])
             case "content_block_stop":
-                with suppress(ValueError):  # There is none, or it was cut off, which the stop reason will say.
-                    self.message["content"][event["index"]]["input"] = json.loads(
-                        "".join(self._tool_json[event["index"]])
-                    )
+                self._finish(event["index"])
             case "message_delta":
                 self.message |= event["delta"]
                 # The counts are cumulative.
                 self.message["usage"] |= {name: count for name, count in event["usage"].items() if count is not None}
             case "message_stop":
-                self.is_complete = True
+                # A cut-off explains broken JSON. Under `tool_use`, the tool would run with no arguments.
+                self.is_complete = not (self._has_broken_json and self.message.get("stop_reason") == "tool_use")
+
+    def _finish(self, index: int) -> None:
+        if text := "".join(self._tool_json[index]):
+            try:
+                self.message["content"][index]["input"] = json.loads(text)
+            except ValueError:
+                self._has_broken_json = True
 
     def _extend(self, index: int, delta: dict[str, Any]) -> None:
         block = self.message["content"][index]

@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Protocol, runtime_checkable
 
 from tierroute.schemas.errors import RunBusyError
-from tierroute.schemas.journal import Entry, RunStopped
+from tierroute.schemas.journal import Entry, RunStopped, WriteStarted
 from tierroute.schemas.limits import Quota
 from tierroute.schemas.spec import exact
 
@@ -57,6 +57,14 @@ class _Balance:
     held: Decimal = Decimal(0)
 
 
+def _is_finished(journal: list[Entry]) -> bool:
+    last = journal[-1] if journal else None
+    if not isinstance(last, RunStopped) or last.pending:
+        return False
+    # Were such a run forgotten, trying it again would make its writes again.
+    return not (last.error and last.error.retryable and any(isinstance(entry, WriteStarted) for entry in journal))
+
+
 class MemoryStore:
     """Keeps runs in this process, for any number of routers, threads and event loops.
 
@@ -84,8 +92,7 @@ class MemoryStore:
         with self._lock:
             self._claimed.remove(run_id)
             self._settle(run_id)
-            last = self._journals[run_id][-1] if run_id in self._journals else None
-            if isinstance(last, RunStopped) and not last.pending:
+            if _is_finished(self._journals.get(run_id, [])):
                 self._finished[run_id] = None
             while len(self._finished) > self._keep_finished:
                 del self._journals[self._finished.popitem(last=False)[0]]

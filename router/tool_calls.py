@@ -29,6 +29,11 @@ def doubt_about(write: WriteRecord, state: RunState) -> Pending:
     return Pending(id=pending_id, kind="in_doubt", step=started.step, call=started.call)
 
 
+def open_doubts(state: RunState) -> list[Pending]:
+    doubts = (doubt_about(write, state) for write in state.visit.writes.values() if not write.finished)
+    return [doubt for doubt in doubts if doubt.id not in state.answers]
+
+
 class ToolCalls:
     def __init__(self, workflow: Workflow, journal: Journal, deps: Any, turn: int) -> None:
         self._journal = journal
@@ -90,9 +95,11 @@ class ToolCalls:
             answer = self._answer_to(doubt_about(unfinished, self._state))
             if answer.yes:
                 return self._success(tool, call, answer.detail)
-        elif not tool.repeatable and (earlier := self._same_write(fingerprint)):
+        elif not tool.repeatable and (earlier := self._same_write(call, fingerprint)):
             return self._repeat(call, earlier)
         self._require_leave(tool, call)
+        if doubts := open_doubts(self._state):
+            raise Pause(doubts)
         self._journal.record(WriteStarted(turn=self._turn, call=call, fingerprint=fingerprint))
         await self._journal.commit()
         try:
@@ -118,10 +125,18 @@ class ToolCalls:
             return answer
         raise Pause([item])
 
-    def _same_write(self, fingerprint: str) -> ToolFinished | None:
+    def _same_write(self, call: ToolCall, fingerprint: str) -> ToolFinished | None:
         """A write that crashed counts too: it may have had its effect first."""
-        same = (write.finished for write in self._state.writes if write.started.fingerprint == fingerprint)
-        return next((finished for finished in same if finished and not finished.no_effect), None)
+        for write in self._state.writes:
+            # The arguments as sent are compared as well, since a default such as the time differs on every call.
+            sent_again = (write.started.call.name, write.started.call.arguments) == (call.name, call.arguments)
+            if (
+                (sent_again or write.started.fingerprint == fingerprint)
+                and write.finished
+                and not write.finished.no_effect
+            ):
+                return write.finished
+        return None
 
     @property
     def _seconds_left(self) -> float:

@@ -1,6 +1,7 @@
 """Reads a run's state as the result that callers get."""
 
 from collections import defaultdict
+from contextlib import suppress
 from copy import deepcopy
 from decimal import Decimal
 from typing import Any
@@ -25,7 +26,9 @@ class RunView:
 
     def output_of(self, finished: StepFinished) -> Output:
         if (finished.step, finished.visit) not in self._outputs:
-            self.remember(finished, Output(self._restore(finished), finished.output, finished.typed_by))
+            self.remember(
+                finished, Output(self._restore(finished), finished.output, finished.typed_by, finished.source)
+            )
         return self._outputs[finished.step, finished.visit]
 
     def final_output(self) -> Any:
@@ -35,7 +38,7 @@ class RunView:
         if wanted is None:
             return output.value
         try:
-            return wanted.adopt(output.value, output.data)
+            return wanted.adopt(output).value
         except InvalidOutput as problem:
             raise InvalidOutput(f"the run ended with an output that is not {wanted.name}: {problem}") from None
 
@@ -57,19 +60,17 @@ class RunView:
 
     def _restore(self, finished: StepFinished) -> Any:
         maker = self.workflow.steps.get(finished.typed_by or "")
-        try:
-            return (
-                maker.output_type.restore(finished.output) if maker and maker.output_type else deepcopy(finished.output)
-            )
-        except InvalidOutput:  # A function is free to return something else than its annotation says.
-            return deepcopy(finished.output)
+        if maker and maker.output_type:
+            with suppress(InvalidOutput):  # A function is free to return something else than its annotation says.
+                return maker.output_type.restore(finished.source or finished.output, extra="ignore")
+        return deepcopy(finished.output)
 
     def _summary(self) -> dict[str, Any]:
         state, receipt = self._state, _receipt(self._state.attempts)
         return {
             "run_id": state.header.run_id,
             "path": state.path,
-            "edges": [EdgeTaken(step=done.step, to=done.to, why=done.why) for done in state.finished],
+            "edges": _edges(state),
             "outputs": {name: self.output_of(done).value for name, done in state.outputs.items()},
             "facts": deepcopy(state.fact_values),
             "reviews": [done.judgement for done in state.finished if done.judgement],
@@ -81,6 +82,13 @@ class RunView:
             "receipt": receipt,
             "simulated": any(attempt.outcome.simulated for attempt in state.attempts if attempt.outcome),
         }
+
+
+def _edges(state: RunState) -> list[EdgeTaken]:
+    edges = [EdgeTaken(step=done.step, to=done.to, why=done.why) for done in state.finished]
+    if state.stopped and state.stopped.why:
+        edges.append(EdgeTaken(step=state.stopped.step, to=None, why=state.stopped.why))
+    return edges
 
 
 def _receipt(attempts: list[Attempt]) -> list[ReceiptLine]:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 from pydantic import InstanceOf
 
@@ -14,6 +15,7 @@ from tierroute.schemas.spec import Spec, suggest
 from tierroute.steps.model_steps import ModelStep
 from tierroute.steps.outputs import WHOLE, OutputType, shape_of
 from tierroute.steps.plain import digest
+from tierroute.steps.references import means_verdict
 from tierroute.steps.review import Review
 from tierroute.steps.routing import Route, tests_of
 from tierroute.steps.shapes import Shape
@@ -73,7 +75,8 @@ class Workflow:
 
     @cached_property
     def digest(self) -> str:
-        return digest(*(step.identity() for step in self.steps.values()))
+        edges = [[name, route.edge.to, str(route)] for name, routes in self.routes.items() for route in routes]
+        return digest(edges, *(step.identity() for step in self.steps.values()))
 
     @cached_property
     def reviews_ahead(self) -> dict[str, list[Review]]:
@@ -124,7 +127,7 @@ class Workflow:
     def shape_after(self, name: str, fields: Sequence[str]) -> Shape:
         """The shape of a field of this step's output. It is empty if the step cannot produce that field."""
         step = self.steps[name]
-        if isinstance(step, Review) and list(fields) == ["verdict"]:
+        if isinstance(step, Review) and means_verdict(fields, step.output_type.shape.fields):
             return step.first_ruling.shape.field("verdict")
         shape = Shape.union(shape_of(maker.output_type) for maker in self.makers_after(name))
         if list(fields) == [WHOLE] and not shape.fields:
@@ -163,10 +166,17 @@ class Workflow:
 
     def _draft_type(self, review: Review) -> Any:
         makers = self.makers_before(review.name, drafts=True)
-        types = {made.name: made.annotation for step in makers if step is not review and (made := step.output_type)}
+        known = [made for step in makers if step is not review and (made := step.output_type)]
+        types = {_without_none(made.annotation): made.name for made in known}
         if len(types) > 1:
-            raise review.fault(f"its drafts can be {' or '.join(types)}; say which it returns with `output`")
-        return next(iter(types.values()), self.output.annotation if self.output else None)
+            raise review.fault(f"its drafts can be {' or '.join(types.values())}; say which it returns with `output`")
+        return next(iter(types), self.output.annotation if self.output else None)
+
+
+def _without_none(annotation: Any) -> Any:
+    """A function that returns `None` passes on another's output, so `None` is no part of its own type."""
+    options = [option for option in get_args(annotation) if option is not type(None)]
+    return options[0] if get_origin(annotation) in (Union, UnionType) and len(options) == 1 else annotation
 
 
 def _distinct(spec: WorkflowSpec) -> Iterator[Step]:

@@ -188,8 +188,8 @@ def _each(read: Reader) -> Reader:
 def _with_references(data: Any, at: OptionPath) -> Any:
     """`{ref: parse.order_id}` is a `Ref`, at any depth."""
     if isinstance(data, dict):
-        if list(data) == ["ref"] and isinstance(data["ref"], str):
-            return Ref(data["ref"])
+        if isinstance(data.get("ref"), str) and data.keys() <= {"ref", "optional"}:
+            return Ref(data["ref"], optional=data.get("optional") is True)
         return {key: _with_references(value, at) for key, value in data.items()}
     return [_with_references(item, at) for item in data] if isinstance(data, list) else data
 

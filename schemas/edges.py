@@ -48,7 +48,9 @@ class Ref(Spec):
     """A value that is looked up when its step runs.
 
     The path starts with a step's name, `previous`, `facts`, `message` or `error`, and goes on through fields:
-    `Ref("parse.order_id")`.
+    `Ref("parse.order_id")`. If it has no value, its step fails, unless it is `optional`: then the argument is left out.
     """
 
     path: str
+    _: KW_ONLY
+    optional: bool = False

@@ -54,6 +54,8 @@ class RunStopped(_Stamped):
     kind: Literal["run_stopped"] = "run_stopped"
     pending: list[Pending] = field(default_factory=list)
     error: StepError | None = None
+    why: str | None = None
+    """Why no edge led on from the error."""
 
 
 @dataclass(kw_only=True)
@@ -82,6 +84,8 @@ class StepFinished(_Stamped):
     output: Any = None
     typed_by: str | None = None
     """The step whose output type turns `output` back into a Python value."""
+    source: Any = None
+    """What to validate in place of `output`, where that would give another value."""
     passed_on: bool = False
     judgement: Judgement | None = None
     error: StepError | None = None

@@ -122,6 +122,7 @@ class StepError(Value):
 class RunSummary(Value):
     """What every result carries. `simulated` is true when a simulator answered in place of Claude."""
 
+    type: Literal["result"] = "result"
     run_id: str
     path: list[str]
     edges: list[EdgeTaken]

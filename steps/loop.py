@@ -1,7 +1,6 @@
 """The stop-reason loop. Every model step is a use of it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tierroute.schemas.journal import CallAnswered, MessageAdded, ToolFinished
 from tierroute.schemas.messages import Block
@@ -9,14 +8,14 @@ from tierroute.steps.effects import Effects
 from tierroute.steps.metering import Room
 from tierroute.steps.notes import note
 from tierroute.steps.outcomes import StepFailed
-from tierroute.steps.outputs import InvalidOutput, OutputType
+from tierroute.steps.outputs import InvalidOutput, OutputType, Written
 from tierroute.steps.plain import digest, texts_of
 from tierroute.steps.stop import Verb, calls_in, verb_for
 
 MAX_TURNS_WITHOUT_PROGRESS = 3
 
 
-async def converse(effects: Effects, answer: OutputType, *, room: Room, max_repairs: int) -> Any:
+async def converse(effects: Effects, answer: OutputType, *, room: Room, max_repairs: int) -> Written:
     """Call the model until it gives a valid answer. A turn that is not kept here is discarded."""
     talk = _Talk(effects, room, max_repairs)
     turn = 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from tierroute.schemas.limits import Budget
@@ -11,13 +11,14 @@ from tierroute.schemas.spec import exact
 from tierroute.steps.outcomes import StepFailed
 from tierroute.steps.pricing import MILLION
 
+COUNT_MARGIN = Decimal("1.1")
 HIDDEN_TOKENS = 1024
 """Added to every input bound, for what the API puts into a prompt unseen, such as its instructions on tools."""
 
 
 def with_margin(counted_tokens: int) -> int:
     """An input bound from `count_tokens`, which the API calls an estimate."""
-    return math.ceil(counted_tokens * 1.1) + 64
+    return math.ceil(counted_tokens * COUNT_MARGIN) + 64
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Spend:
     tokens: int = 0
     turns: int = 0
     seconds: float = 0
+
+    @classmethod
+    def total(cls, parts: Sequence["Spend"]) -> "Spend":
+        return cls(sum((part.usd for part in parts), Decimal(0)), sum(part.tokens for part in parts))
 
 
 @dataclass(frozen=True)
@@ -67,12 +72,16 @@ class WorstCase:
 
 @dataclass(frozen=True)
 class Account:
-    """A budget and what has been spent of it. `kept_back` is set aside for a review that may follow."""
+    """A budget and what has been spent of it.
+
+    `kept_back` is set aside for a review that may follow, and `kept_per_token` for each token of its draft.
+    """
 
     budget: Budget
     spent: Spend
     whole_run: bool
     kept_back: Spend = field(default_factory=Spend)
+    kept_per_token: Spend = field(default_factory=Spend)
 
     @property
     def seconds_left(self) -> float:
@@ -105,15 +114,21 @@ class Account:
 
     def output_limits(self, worst: WorstCase, room: Room) -> Iterator[int]:
         """The `max_tokens` that dollars allow, then those that tokens allow. Fails if either is too few."""
+        worst = replace(worst, usd_per_output_token=worst.usd_per_output_token + self.kept_per_token.usd)
         by_usd = worst.output_within(self.usd_left, room.wanted)
         if by_usd < room.least:
             amounts = (worst.usd(room.least), self.budget.usd, self.spent.usd, self.kept_back.usd)
             reason = self._shortfall(*(dollars(exact(amount or 0)) for amount in amounts))
             raise StepFailed("error_max_budget_usd", reason, bars_models=self.whole_run)
         yield by_usd
-        by_tokens = int(min(room.wanted, self.tokens_left - worst.input_tokens))
+        by_tokens = int(min(room.wanted, (self.tokens_left - worst.input_tokens) / (1 + self.kept_per_token.tokens)))
         if by_tokens < room.least:
-            counts = (worst.input_tokens + room.least, self.budget.tokens, self.spent.tokens, self.kept_back.tokens)
+            counts = (
+                worst.input_tokens + room.least * (1 + self.kept_per_token.tokens),
+                self.budget.tokens,
+                self.spent.tokens,
+                self.kept_back.tokens,
+            )
             reason = self._shortfall(*(f"{count:,} tokens" for count in counts))
             raise StepFailed("error_max_budget_tokens", reason, bars_models=self.whole_run)
         yield by_tokens

@@ -16,8 +16,8 @@ from tierroute.steps.conversation import CACHE_MARKER
 from tierroute.steps.effects import Effects
 from tierroute.steps.loop import converse
 from tierroute.steps.metering import Room
-from tierroute.steps.outcomes import Done, Output
-from tierroute.steps.outputs import OutputType
+from tierroute.steps.outcomes import Done
+from tierroute.steps.outputs import OutputType, Written
 from tierroute.steps.permissions import permission_for
 from tierroute.steps.plain import sendable, text_block
 from tierroute.steps.state import RunState
@@ -38,7 +38,7 @@ class ModelStep(Step):
         output: Any type that pydantic can validate. Without one, the output is text.
         budget: The ceiling on this step, over all its visits.
         max_tokens: Room for a reply, thinking included: 4,096 by default. It shrinks to fit, and grows after a cut-off.
-        min_max_tokens: The floor under `max_tokens`. With less room than this, no call is made.
+        max_tokens_floor: The floor under `max_tokens`. With less room than this, no call is made.
         max_repairs: How often the model may be asked to mend an invalid output.
         effort: How hard the model thinks, where it has that setting.
         sees: The steps whose outputs it is shown; by default, all. It always sees the message and the replies.
@@ -51,7 +51,7 @@ class ModelStep(Step):
     output: Any = None
     budget: Budget | None = None
     max_tokens: PositiveInt | None = None
-    min_max_tokens: PositiveInt = 1024
+    max_tokens_floor: PositiveInt = 1024
     max_repairs: NonNegativeInt = 2
     effort: Effort | None = None
     sees: Sequence[str] | None = None
@@ -73,15 +73,14 @@ class ModelStep(Step):
 
     @property
     def room(self) -> Room:
-        wanted = self.max_tokens or max(DEFAULT_MAX_TOKENS, self.min_max_tokens)
-        return Room(wanted, least=min(self.min_max_tokens, wanted))
+        wanted = self.max_tokens or max(DEFAULT_MAX_TOKENS, self.max_tokens_floor)
+        return Room(wanted, least=min(self.max_tokens_floor, wanted))
 
     def identity(self) -> list[Any]:
         return [*super().identity(), self.model, self.prompt, self.output_type.wire]
 
     async def perform(self, effects: Effects) -> Done:
-        value = await self._ask_model(effects, self.output_type)
-        return Done(Output(value, self.output_type.dump(value), typed_by=self.name))
+        return Done(self.output_type.output(await self._ask_model(effects, self.output_type), self.name))
 
     def settings(self, effects: Effects, answer: OutputType) -> dict[str, Any]:
         """All of a request but its messages and `max_tokens`, in the one shape that every current model accepts."""
@@ -99,7 +98,7 @@ class ModelStep(Step):
         }
         return {key: value for key, value in settings.items() if value}
 
-    async def _ask_model(self, effects: Effects, answer: OutputType) -> Any:
+    async def _ask_model(self, effects: Effects, answer: OutputType) -> Written:
         state = effects.state
         if (0, "user") not in state.visit.messages:
             conversation = state.conversations.get(self.name)

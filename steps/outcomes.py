@@ -8,11 +8,16 @@ from tierroute.schemas.results import ErrorSubtype, Judgement, Pending
 
 @dataclass(frozen=True)
 class Output:
-    """A step's output as a Python value and as JSON data. `typed_by` names the step whose type links the two."""
+    """A step's output as a Python value and as JSON data. `typed_by` names the step whose type links the two.
+
+    `source` is what the model wrote. It is kept only where `data` would not validate to the same value again, as with
+    secrets, excluded fields and validators that convert.
+    """
 
     value: Any
     data: Any
     typed_by: str | None = None
+    source: Any = None
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """The type of a step's output: how to ask a model for it, read it from a reply, and store it."""
 
 import json
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
-from tierroute.schemas.errors import summarize
+from tierroute.schemas.errors import TierrouteError, summarize
+from tierroute.steps.outcomes import Output
 from tierroute.steps.plain import is_finite, sendable, to_json
 from tierroute.steps.shapes import ANYTHING, Schema, Shape
 from tierroute.steps.wire_schema import UnusableSchema, wire_schema
@@ -16,8 +18,15 @@ WHOLE = "output"
 """What an output with no fields is called: on the wire, where the root must be an object, and in edges."""
 
 
-class InvalidOutput(ValueError):
+class InvalidOutput(TierrouteError):
     """The message is written for the model that gets to repair it."""
+
+
+class Written(NamedTuple):
+    """A valid value, and the JSON data that it was made from."""
+
+    value: Any
+    source: Any
 
 
 class OutputType:
@@ -37,14 +46,13 @@ class OutputType:
 
     @cached_property
     def shape(self) -> Shape:
-        """The shape of what `dump` gives."""
+        """The shape of an output's JSON data."""
         return Shape.of(
             self._adapter.json_schema(mode="serialization", by_alias=False, schema_generator=_MoneyAsNumbers)
         )
 
     @cached_property
-    def accepts(self) -> Shape:
-        """The shape of what validates."""
+    def _accepts(self) -> Shape:
         return Shape.of(self._schema)
 
     @cached_property
@@ -59,42 +67,60 @@ class OutputType:
 
     @cached_property
     def _has_fields(self) -> bool:
-        return [form.get("type") for form in self.accepts.forms] == ["object"]
+        return [form.get("type") for form in self._accepts.forms] == ["object"]
 
-    def read(self, texts: list[str]) -> Any:
-        """The value in a reply, given the texts of its blocks."""
+    def read(self, texts: list[str]) -> Written:
+        """The answer in a reply, given the texts of its blocks."""
         written = [text for text in texts if text.strip()]
         if not written:
             raise InvalidOutput("the reply was empty")
         if self.is_text:
-            return "".join(texts)
+            return Written("".join(texts), "".join(texts))
         try:
             data = sendable(json.loads(written[-1]))  # Server tools put their prose in earlier blocks.
         except (ValueError, RecursionError):
             raise InvalidOutput("the reply was not JSON") from None
         if not self._has_fields and isinstance(data, dict) and WHOLE in data:
             data = data[WHOLE]
-        return self._validate(_respell(data, self.accepts))
+        source = _respell(data, self._accepts)
+        return Written(self.restore(source), source)
 
-    def dump(self, value: Any) -> Any:
-        return sendable(self._adapter.dump_python(value, mode="json", by_alias=False))
+    def output(self, written: Written, step: str) -> Output:
+        data = sendable(self._adapter.dump_python(written.value, mode="json", by_alias=False))
+        with suppress(InvalidOutput):
+            if data == written.source or self.restore(data, extra="ignore") == written.value:
+                return Output(written.value, data, step)
+        return Output(written.value, data, step, written.source)
 
-    def restore(self, data: Any) -> Any:
-        """The value for what `dump` gave, this type's or a compatible one's."""
-        return self._validate(data, by_name=True, extra="ignore")
-
-    def adopt(self, value: Any, data: Any) -> Any:
-        """Hold another step's output to this type, leaving it as it is if it already has it."""
-        return value if type(value) is self.annotation else self.restore(data)
-
-    def _validate(self, data: Any, **options: Any) -> Any:
+    def restore(self, data: Any, *, extra: Literal["ignore"] | None = None) -> Any:
+        """The value for JSON data whose fields go by their names or their aliases."""
         try:
-            value = self._adapter.validate_json(to_json(data), **options)
+            value = self._adapter.validate_json(to_json(data), by_name=True, extra=extra)
         except ValidationError as error:
             raise InvalidOutput(summarize(error)) from None
+        except Exception as error:  # pydantic lets through what a validator raises, other than a ValueError.
+            raise InvalidOutput(f"{type(error).__name__}: {error}") from error
         if not is_finite(self._adapter.dump_python(value)):
             raise InvalidOutput("numbers must be finite")
         return value
+
+    def adopt(self, output: Output) -> Written:
+        """Hold another step's output to this type, leaving it as it is if it already has it."""
+        if type(output.value) is self.annotation:
+            return Written(output.value, output.source or output.data)
+        # Defaults would turn any object at all into a valid one.
+        if isinstance(output.data, dict) and self.shape.fields and not output.data.keys() & {*self.shape.fields}:
+            raise InvalidOutput("it has none of its fields")
+        return Written(self.restore(output.data, extra="ignore"), output.data)
+
+    def could_adopt(self, other: "OutputType") -> bool:
+        if self.is_text:
+            return any(form.get("type", "string") == "string" for form in other.shape.forms)
+        if other.annotation == self.annotation or not self.shape.fields:
+            return True
+        by_name = Shape.of(self._adapter.json_schema(by_alias=False))
+        has_required = (all(map(other.shape.field, form.get("required", ()))) for form in by_name.forms)
+        return any(has_required) and any(map(other.shape.field, self.shape.fields))
 
 
 class _MoneyAsNumbers(GenerateJsonSchema):

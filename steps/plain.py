@@ -12,10 +12,12 @@ from tierroute.schemas.messages import Block
 
 
 def sendable(data: Any) -> Any:
-    """Replace the two things that Python's JSON allows and a request cannot hold: lone surrogates, and NaN."""
+    """Replace what a request cannot hold: lone surrogates, bytes, and NaN."""
     match data:
         case str():
             return data if data.isascii() else data.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        case bytes():
+            return data.decode(errors="replace")
         case float() if not math.isfinite(data):
             return json.dumps(data)
         case dict():

@@ -1,11 +1,12 @@
 """The steps that call no model: `Call`, `Function` and `Ask`."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pydantic import InstanceOf
+from pydantic import BaseModel, InstanceOf, RootModel
 
 from tierroute.schemas.edges import Ref
 from tierroute.schemas.errors import Reject
@@ -15,8 +16,8 @@ from tierroute.steps.effects import Effects
 from tierroute.steps.outcomes import Done, Output, Pause, StepFailed
 from tierroute.steps.outputs import OutputType, described
 from tierroute.steps.plain import texts_of, to_data, to_json
-from tierroute.steps.references import MISSING, resolve
-from tierroute.steps.state import result_data
+from tierroute.steps.references import MISSING, look_up, resolve
+from tierroute.steps.state import RunState, result_data
 from tierroute.steps.step import Step
 from tierroute.steps.tools import Tool, return_hint
 
@@ -61,6 +62,9 @@ class Call(Step):
     def passes_output_on(self) -> bool:
         return self.keep_output
 
+    def identity(self) -> list[Any]:
+        return [*super().identity(), to_data(dict(self.arguments))]
+
     async def perform(self, effects: Effects) -> Done:
         arguments = to_data(resolve(self.arguments, effects.state))
         [result] = await effects.run_tools(1, [ToolCall(id=self.name, name=self.tool.name, arguments=arguments)])
@@ -73,7 +77,7 @@ class Call(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """What a `Function` sees. `previous` is the output before it; after an error edge, `error` is set instead."""
+    """What a `Function` sees, as copies. `previous` is the output before it; after an error edge, `error` is set."""
 
     run_id: str
     message: str
@@ -114,6 +118,8 @@ class Function(Step):
             value = await effects.run_function(self.fn, _context(effects))
         except Reject as rejection:
             raise StepFailed("error_rejected", str(rejection) or "rejected") from None
+        if isinstance(value, BaseModel):  # `model_copy` and assignment skip validation.
+            type(value).model_validate(value.root if isinstance(value, RootModel) else dict(value), by_name=True)
         return _pass_on(effects) if value is None else Done(Output(value, to_data(value), typed_by=self.name))
 
 
@@ -134,11 +140,18 @@ class Ask(Step):
         if answer := effects.state.answers.get(pending_id):
             text = "\n\n".join(texts_of(answer.reply))
             return Done(Output(text, text, typed_by=self.name))
-        question = resolve(self.question, effects.state)
+        self._require_a_way_on(effects.state)
+        question = look_up(self.question, effects.state) if isinstance(self.question, Ref) else self.question
         if question is MISSING or question is None or not str(question).strip():
             raise StepFailed("error_during_execution", f"there is no question to ask: {self.question} is empty")
         text = question if isinstance(question, str) else to_json(question)
         raise Pause([Pending(id=pending_id, kind="question", step=self.name, question=text)])
+
+    def _require_a_way_on(self, state: RunState) -> None:
+        """Otherwise nobody would read the reply, and it would become the run's own answer."""
+        onward = [(index, edge) for index, edge in enumerate(self.edges) if not edge.errors]
+        if onward and all(state.edges_taken[self.name, index] == edge.max_visits for index, edge in onward):
+            raise StepFailed("error_max_turns", "no more questions: every edge from this step has reached max_visits")
 
 
 def _previous(effects: Effects) -> Output | None:
@@ -156,8 +169,8 @@ def _context(effects: Effects) -> Context:
         run_id=state.header.run_id,
         message=state.message_text,
         replies=["\n\n".join(texts_of(answer.reply)) for answer in state.replies],
-        outputs={name: effects.output_of(done).value for name, done in state.outputs.items()},
-        previous=previous.value if previous else None,
+        outputs={name: deepcopy(effects.output_of(done).value) for name, done in state.outputs.items()},
+        previous=deepcopy(previous.value) if previous else None,
         error=state.standing_error,
         facts=to_data(state.fact_values),
         deps=effects.deps,

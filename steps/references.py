@@ -1,10 +1,11 @@
 """Looks up dotted paths, such as `triage.action` or `facts.price`, in a run's state."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 from tierroute.schemas.edges import Ref
 from tierroute.schemas.journal import StepFinished
+from tierroute.steps.outcomes import StepFailed
 from tierroute.steps.outputs import WHOLE
 from tierroute.steps.state import RunState
 
@@ -12,9 +13,11 @@ MISSING: Final = object()
 
 
 def resolve(template: Any, state: RunState) -> Any:
-    """Fill in every `Ref` within a value. An entry whose reference is missing is left out."""
+    """Fill in every `Ref` within a value. One that is missing fails the step, or is left out if it is optional."""
     if isinstance(template, Ref):
-        return _look_up(template, state)
+        if (value := look_up(template, state)) is MISSING and not template.optional:
+            raise StepFailed("error_tool", f"the reference {template.path!r} has no value")
+        return value
     if isinstance(template, Mapping):
         filled = {key: resolve(value, state) for key, value in template.items()}
         return {key: value for key, value in filled.items() if value is not MISSING}
@@ -35,11 +38,16 @@ def field_of(done: StepFinished | None, fields: Sequence[str]) -> Any:
     """A field of a step's output. A review also has `verdict`, and an output with no fields is called `output`."""
     if done is None or not done.has_output:
         return MISSING
-    if done.judgement and list(fields) == ["verdict"]:
+    if done.judgement and means_verdict(fields, done.output if isinstance(done.output, dict) else ()):
         return done.judgement.verdict
     if list(fields) == [WHOLE] and not isinstance(done.output, dict):
         return done.output
     return descend(done.output, fields)
+
+
+def means_verdict(fields: Sequence[str], own_fields: Collection[str]) -> bool:
+    """A draft can have a field `verdict` of its own, so the review's also goes by `judgement`."""
+    return list(fields) in (["verdict"], ["judgement"]) and fields[0] not in own_fields
 
 
 def descend(data: Any, fields: Sequence[str]) -> Any:
@@ -48,7 +56,7 @@ def descend(data: Any, fields: Sequence[str]) -> Any:
     return data
 
 
-def _look_up(ref: Ref, state: RunState) -> Any:
+def look_up(ref: Ref, state: RunState) -> Any:
     head, *fields = ref.path.split(".")
     match head:
         case "message":

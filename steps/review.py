@@ -15,11 +15,11 @@ from tierroute.schemas.models import Model
 from tierroute.schemas.results import Judgement, Verdict
 from tierroute.steps import briefing
 from tierroute.steps.effects import Effects
-from tierroute.steps.metering import Account, Spend, WorstCase
+from tierroute.steps.metering import Account, Spend, WorstCase, with_margin
 from tierroute.steps.model_steps import ModelStep
 from tierroute.steps.notes import note
 from tierroute.steps.outcomes import Done, Output, StepFailed
-from tierroute.steps.outputs import InvalidOutput, OutputType
+from tierroute.steps.outputs import InvalidOutput, OutputType, Written
 from tierroute.steps.plain import byte_size
 from tierroute.steps.state import RunState
 from tierroute.steps.wire_schema import UnusableSchema
@@ -72,7 +72,8 @@ class Review(ModelStep):
         own = super().edges
         if self.send_back is None:
             return own
-        return [Edge(self.send_back, when={"verdict": "sent_back"}, max_visits=self.max_send_backs), *own]
+        key = "judgement" if "verdict" in self.output_type.shape.fields else "verdict"
+        return [Edge(self.send_back, when={key: "sent_back"}, max_visits=self.max_send_backs), *own]
 
     def option_of_edge(self, index: int) -> OptionPath:
         if self.send_back is None:
@@ -90,7 +91,7 @@ class Review(ModelStep):
 
     def need(self, model: Model, tokens_to_read: int, spent: Spend) -> Spend:
         """What one call at the floor can take, as far as this step's own budget would let it."""
-        worst = WorstCase.of(model, tokens_to_read + byte_size([self.prompt, self.first_ruling.wire]))
+        worst = WorstCase.of(model, with_margin(tokens_to_read) + byte_size([self.prompt, self.first_ruling.wire]))
         own = Account(self.limits, spent, whole_run=False)
         usd = min(worst.usd(self.room.least), own.usd_left)
         tokens = min(worst.input_tokens + self.room.least, own.tokens_left)
@@ -99,13 +100,13 @@ class Review(ModelStep):
     async def perform(self, effects: Effects) -> Done:
         draft = effects.output_of(self._draft(effects.state))
         may_send_back = effects.state.edges_taken[self.name, 0] < self.max_send_backs
-        ruling: _Ruling = await self._ask_model(effects, self.first_ruling if may_send_back else self._last_ruling)
+        ruling, source = await self._ask_model(effects, self.first_ruling if may_send_back else self._last_ruling)
         judgement = Judgement(step=self.name, verdict=ruling.verdict, feedback=ruling.feedback)
         if ruling.verdict == "sent_back":
             return Done(draft, passed_on=True, judgement=judgement)
-        value = ruling.replacement if ruling.verdict == "replaced" else self._adopt(draft)
-        output = Output(value, self.output_type.dump(value), typed_by=self.name)
-        return Done(output, passed_on=ruling.verdict == "upheld", judgement=judgement)
+        upheld = ruling.verdict == "upheld"
+        stands = self._adopt(draft) if upheld else Written(ruling.replacement, source["replacement"])
+        return Done(self.output_type.output(stands, self.name), passed_on=upheld, judgement=judgement)
 
     def _opening(self, state: RunState) -> list[Block | int]:
         draft = self._draft(state)
@@ -117,9 +118,9 @@ class Review(ModelStep):
             return draft
         raise StepFailed("error_during_execution", "there is no draft to review")
 
-    def _adopt(self, draft: Output) -> Any:
+    def _adopt(self, draft: Output) -> Written:
         try:
-            return self.output_type.adopt(draft.value, draft.data)
+            return self.output_type.adopt(draft)
         except InvalidOutput as problem:
             reason = f"the upheld draft is not {self.output_type.name}: {problem}"
             raise StepFailed("error_during_execution", reason) from None

@@ -122,7 +122,9 @@ def _shown(value: Any) -> str:
 
 
 def _operand(value: Any) -> Any:
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, set | frozenset):
+        return sorted(map(_operand, value), key=repr)
+    if isinstance(value, list | tuple):
         return [_operand(item) for item in value]
     return float(value) if isinstance(value, Decimal) else to_data(value)
 

@@ -72,10 +72,9 @@ class Step(Spec, ABC):
         return False
 
     def identity(self) -> list[Any]:
-        """What must not change while a run is paused, as JSON data. Budgets may change."""
+        """What, besides its edges, must not change while a run is paused, as JSON data. Budgets may change."""
         tools = [tool.definition for tool in self.toolbox.values()]
-        edges = [[edge.to, list(edge.tests), list(edge.errors)] for edge in self.edges]
-        return [self.kind, self.name, edges, tools]
+        return [self.kind, self.name, tools]
 
     @abstractmethod
     async def perform(self, effects: Effects) -> Done:

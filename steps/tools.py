@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Annotated, Any, Generic, Never, ParamSpec, TypeVar, get_type_hints
 
@@ -17,7 +17,7 @@ from tierroute.schemas.errors import ToolError, WorkflowError, summarize
 from tierroute.schemas.messages import Block
 from tierroute.schemas.spec import Seconds, Spec, suggest
 from tierroute.steps.outputs import OutputType, described, shape_of
-from tierroute.steps.plain import digest, is_finite, to_data, to_json
+from tierroute.steps.plain import digest, is_finite, sendable, to_data, to_json
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,8 +62,8 @@ class Tool(Spec, Generic[P, R]):
         """The tool as the API is told of it."""
         schema = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
         del schema["title"]
-        description = self.description or inspect.getdoc(self.fn) or ""
-        return {"name": self.name, "description": description, "input_schema": schema}
+        description = self.description or inspect.getdoc(_source_of(self.fn)) or ""
+        return {"name": self.name, "description": sendable(description), "input_schema": sendable(schema)}
 
     @cached_property
     def returns(self) -> OutputType | None:
@@ -76,12 +76,12 @@ class Tool(Spec, Generic[P, R]):
     def parse(self, arguments: Any) -> dict[str, Any]:
         """Validate what a model sent, and give the keyword arguments for the function."""
         try:
-            parsed = self._arguments.model_validate_json(to_json(arguments))
+            parsed = self._arguments.model_validate_json(to_json(arguments), by_name=True)
         except ValidationError as error:
             raise ToolError(f"bad arguments: {summarize(error)}") from None
         except Exception as error:  # pydantic lets through what a validator raises, other than a ValueError.
             raise ToolError(f"bad arguments: {error}") from error
-        if not is_finite(parsed.model_dump()):
+        if not is_finite(parsed.model_dump(exclude_unset=True)):
             raise ToolError("bad arguments: numbers must be finite")
         return {field.alias or key: getattr(parsed, key) for key, field in self._arguments.model_fields.items()}
 
@@ -91,8 +91,11 @@ class Tool(Spec, Generic[P, R]):
 
     @cached_property
     def _arguments(self) -> type[BaseModel]:
-        notes = {note.arg_name: note.description for note in docstring_parser.parse(self.fn.__doc__ or "").params}
-        parameters = [p for p in inspect.signature(self.fn).parameters.values() if p.name != DEPS]
+        notes = {
+            note.arg_name: note.description for note in docstring_parser.parse(_source_of(self.fn).__doc__ or "").params
+        }
+        hidden = {DEPS, *(self.fn.keywords if isinstance(self.fn, partial) else ())}
+        parameters = [p for p in inspect.signature(self.fn).parameters.values() if p.name not in hidden]
         # The fields go by aliases, so that a parameter may be called `json`, `schema` or `copy`.
         fields: dict[str, Any] = {f"p{i}": self._field(p, notes.get(p.name)) for i, p in enumerate(parameters)}
         return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
@@ -100,6 +103,8 @@ class Tool(Spec, Generic[P, R]):
     def _field(self, parameter: inspect.Parameter, note: str | None) -> tuple[Any, Any]:
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise self.fault(f"parameter {parameter.name!r} cannot be passed by name")
+        if parameter.name == "self":
+            raise self.fault("make a tool of a bound method, as in tool(writes=False)(shop.lookup)")
         if parameter.annotation is parameter.empty:
             raise self.fault(f"parameter {parameter.name!r} needs a type annotation")
         field = Field(alias=parameter.name, description=note) if note else Field(alias=parameter.name)
@@ -130,7 +135,7 @@ def tool(
     def decorate(fn: Callable[P, R]) -> Tool[P, R]:
         return Tool(
             fn,
-            name=name or getattr(fn, "__name__", ""),
+            name=name or getattr(_source_of(fn), "__name__", ""),
             writes=writes,
             description=description,
             timeout=timeout,
@@ -144,15 +149,24 @@ def tool(
 def return_hint(fn: Callable[..., Any]) -> Any:
     """A function's return annotation, or `Any` if it has none that can be resolved."""
     try:
-        return _resolve(getattr(fn, "__annotations__", {}).get("return", Any), fn)
+        return _resolve(getattr(_source_of(fn), "__annotations__", {}).get("return", Any), fn)
     except NameError:
         return Any
+
+
+def _source_of(fn: Any) -> Any:
+    """The function whose name, docstring and annotations describe a partial or a callable object."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    return fn if hasattr(fn, "__name__") else type(fn).__call__
 
 
 def _resolve(annotation: Any, fn: Callable[..., Any]) -> Any:
     # One annotation at a time: the type of `deps` may be imported only for type checkers.
     holder = SimpleNamespace(__annotations__={"hint": annotation})
-    return get_type_hints(holder, getattr(inspect.unwrap(fn), "__globals__", {}), include_extras=True)["hint"]
+    return get_type_hints(holder, getattr(inspect.unwrap(_source_of(fn)), "__globals__", {}), include_extras=True)[
+        "hint"
+    ]
 
 
 def _canonical(value: Any) -> Any:

@@ -166,7 +166,7 @@ class RandomRun:
             output=Decision if self._structured else None,
             budget=self._draw_budget(),
             max_tokens=self._pick(None, None, 200, 2_000, 22_000),
-            min_max_tokens=self._pick(1024, 64),
+            max_tokens_floor=self._pick(1024, 64),
             max_repairs=self._pick(0, 2, 2),
             next=edges,
             **own_options.get(kind, {}),

@@ -69,7 +69,7 @@ def test_max_tokens_is_lowered_to_fit_so_that_the_longest_reply_stays_within_the
 
 
 @pytest.mark.parametrize(
-    ("options", "sent"), [({}, False), ({"max_tokens": 200}, True), ({"min_max_tokens": 200}, True)]
+    ("options", "sent"), [({}, False), ({"max_tokens": 200}, True), ({"max_tokens_floor": 200}, True)]
 )
 def test_no_call_is_made_with_less_room_than_the_floor(options, sent):
     desk, sim = scripted(Prompt("p", budget=Budget(usd=0.008), **options), "ok")
@@ -172,7 +172,18 @@ def test_a_runs_budget_keeps_back_what_its_review_needs():
     steps = [agent(output=Decision, max_tokens=20_000, next="review"), Review("review")]
     desk, sim = scripted(steps, spend_it_all, ruling("upheld"), budget=Budget(usd=0.10))
     assert (desk.run("hello").output, len(sim.requests)) == (ESCALATE, 2)
-    assert Decimal("0.04") < sim.bill <= Decimal("0.10")
+    assert Decimal("0.025") < sim.bill <= Decimal("0.10")
+
+
+@pytest.mark.parametrize("cents", range(6, 14))
+def test_the_review_can_pay_to_read_the_longest_draft_that_the_budget_allowed(cents):
+    def longest_draft(request):
+        return "word " * (request.max_tokens * 6 // 10)
+
+    desk, _ = scripted(
+        [Prompt("draft", next="r"), Review("r")], longest_draft, ruling("upheld"), budget=Budget(usd=cents / 100)
+    )
+    assert desk.run("hello").subtype == "success"
 
 
 def test_once_the_runs_budget_is_spent_only_steps_without_a_model_run():

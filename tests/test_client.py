@@ -1,6 +1,7 @@
 """Talking to the API through the real SDK: retries, streams, cancellation, and sync beside async."""
 
 import asyncio
+import json
 import socket
 import subprocess
 import sys
@@ -124,6 +125,30 @@ def test_nan_and_half_a_character_in_a_reply_do_not_break_the_next_request():
 
     desk = Router(agent([pay]), client=answering(lambda request: httpx2.Response(200, text=bodies.pop(0))))
     assert (desk.run("hello").output, ran) == ("Done.", [])
+
+
+def test_a_streamed_tool_call_with_broken_json_does_not_run():
+    events = [
+        {"type": "message_start", "message": {"content": [], "usage": {"input_tokens": 1}}},
+        {
+            "type": "content_block_start",
+            "index": 0,
+            "content_block": {"type": "tool_use", "id": "a", "name": "pay", "input": {}},
+        },
+        {"type": "content_block_delta", "index": 0, "delta": {"type": "input_json_delta", "partial_json": '{"a": 5'}},
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": {"output_tokens": 1}},
+        {"type": "message_stop"},
+    ]
+    body, ran = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events), []
+    pay = tool(writes=False, name="pay")(lambda: ran.append(1))
+    desk = Router(agent([pay]), client=answering(lambda request: httpx2.Response(200, text=body)), retries=0)
+    assert (list(desk.stream("hello"))[-1].reason, ran) == ("the stream was incomplete", [])
+
+
+def test_a_stream_that_is_left_open_does_not_keep_the_process_from_ending():
+    code = "from tierroute import *; events = Router(Ask('a', question='?')).stream('x'); print(next(events).type)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60).stdout == b"step_entered\n"
 
 
 def test_it_streams_only_for_a_listener_or_a_large_max_tokens():

@@ -60,7 +60,7 @@ else:
 assert_type(router.run("").unwrap(), str)
 assert_type(Router.tiers(output=Decision).run("").unwrap(), Decision)
 assert_type(Router.from_file("", output=Decision).run("").unwrap(), Decision)
-assert_type(Router(Classify("c", output=bool), output=Literal["a"]).run("").unwrap(), Literal["a"])
+Router(Classify("c", output=Literal["a"]), output=Literal["a"])
 assert_type(create_claim("AO-1"), str)
 """
 

@@ -101,8 +101,11 @@ def test_any_declared_charset_is_read(tmp_path, charset, text):
             + base64.encodebytes(bytes(mail())),
             BODY,
         ),
+        (b"Subject: x\nContent-Type: text/html\n\n" + b"<font>" * 3000 + b"Pay <s>5</s> 4", "Pay ~~5~~ 4"),
+        ("Subject: Привет\nContent-Type: text/plain; charset=koi8-r\n\nx".encode("koi8-r"), "Привет"),
+        ("Subject: £5\n\nx".encode(), "Subject: £5"),
     ],
-    ids=["header charset", "meta charset", "link", "forwarded in base64"],
+    ids=["header charset", "meta charset", "link", "forwarded in base64", "deep html", "raw header", "short utf-8"],
 )
 def test_nothing_in_an_email_is_garbled_or_lost(tmp_path, data, text):
     assert text in sent_file(tmp_path, data)[0]["text"]

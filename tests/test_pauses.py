@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 from support import ESCALATE, ROUTE, Decision, agent, ruling, scripted
 
 from tierroute import (
@@ -149,11 +151,11 @@ def test_cancelling_during_a_tool_call_leaves_a_run_that_can_go_on(writes):
 
 
 def chat(**options):
-    return [agent(next="ask", **options), Ask("ask", question=Ref("agent"), next=[Edge("agent", max_visits=1)])]
+    return [agent(next="ask", **options), Ask("ask", question=Ref("agent"), next=[Edge("agent", max_visits=2)])]
 
 
 def test_a_reply_continues_the_loops_conversation_as_a_chat():
-    desk, sim = scripted(chat(), "Which order?", "Thank you.")
+    desk, sim = scripted(chat(), "Which order?", "Thank you.", "Goodbye.")
     paused = desk.run("It broke.")
     assert (paused.pending[0].kind, paused.pending[0].question) == ("question", "Which order?")
 
@@ -161,7 +163,7 @@ def test_a_reply_continues_the_loops_conversation_as_a_chat():
     again = desk.resume(paused.run_id, answers=tied)
     assert desk.resume(paused.run_id, answers=tied) == again
     assert [turn["content"][-1]["text"] for turn in sim.requests[1].messages] == ["It broke.", "Which order?", "A1"]
-    assert desk.resume(paused.run_id, reply="Bye.").output == "Bye."
+    assert desk.resume(paused.run_id, reply="Bye.").subtype == "error_max_turns"
 
 
 def test_a_new_conversation_is_shown_the_question_with_its_reply():
@@ -197,13 +199,52 @@ def test_a_known_run_id_returns_that_run_and_tries_again_only_after_a_retryable_
         desk.run("goodbye", run_id="hook-1")
 
 
-def test_a_changed_workflow_does_not_resume_a_run():
+@pytest.mark.parametrize("change", [{"model": "opus"}, {"output": bool}])
+def test_a_changed_workflow_does_not_resume_a_run(change):
     store = MemoryStore()
     scripted(chat(), "Which order?", store=store)[0].run("hello", run_id="r")
-    changed, sim = scripted(chat(model="opus"), store=store)
+    changed, sim = scripted(chat(**change), store=store)
     with pytest.raises(WorkflowError, match="was started by a workflow with other"):
         changed.resume("r", reply="A1")
     assert sim.requests == []
+
+
+def test_the_memory_store_keeps_a_retryable_run_that_has_written(shop):
+    options = {"permissions": Permissions(allow=["refund"]), "retries": 0, "store": MemoryStore(keep_finished=0)}
+    desk, _ = scripted(agent(shop.tools), refund("A1"), Fault.status(529), "Done.", **options)
+    assert [desk.run("hello", run_id="r").subtype for _ in range(2)] == ["error_api", "success"]
+    assert len(shop.calls) == 1
+
+
+def test_an_approved_write_waits_while_another_is_in_doubt(shop):
+    @tool(writes=True)
+    def pay() -> None:
+        raise TimeoutError
+
+    script = [Reply(refund("A1"), ToolUse("pay")), "Done."]
+    desk, _ = scripted(agent([pay, shop.refund]), *script, permissions=Permissions(allow=["pay"]))
+    approval, doubt = desk.run("hello", run_id="r").pending
+    assert (desk.resume("r", approve=[approval.id]).pending, shop.calls) == ([doubt], [])
+    assert (desk.resume("r", answers=[Answer(doubt.id, happened=True)]).output, len(shop.calls)) == ("Done.", 1)
+
+
+class Payment(BaseModel):
+    cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)] = Field(alias="dollars")
+    card: SecretStr
+    note: str = Field(exclude=True)
+
+
+@pytest.mark.parametrize("verdict", ["upheld", "replaced"])
+def test_an_output_that_does_not_survive_a_dump_comes_back_whole_after_a_pause(shop, verdict):
+    written = {"dollars": 5, "card": "4242", "note": "private"}
+    steps = [
+        Classify("read", output=Payment, next="review"),
+        Review("review", next="pay"),
+        Call("pay", tool=shop.refund, arguments={"order_id": "A1"}, keep_output=True),
+    ]
+    desk, _ = scripted(steps, written, ruling(verdict, written), output=Payment, store=JsonStore())
+    done = desk.resume("r", approve=[desk.run("hello", run_id="r").pending[0].id])
+    assert done.output == done.outputs["read"] == desk.get("r").output == Payment(**written)
 
 
 def test_the_memory_store_forgets_old_finished_runs_and_never_open_ones():

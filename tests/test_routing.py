@@ -3,7 +3,7 @@
 from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 from support import CLARIFY, ESCALATE, ROUTE, Decision, agent, ruling, scripted
 
 from tierroute import Budget, Call, Classify, Edge, Function, Permissions, Prompt, Ref, Reject, Review, Router
@@ -207,6 +207,10 @@ def test_a_function_sees_the_run_and_passes_the_previous_output_on():
     assert (ctx.facts, ctx.deps, ctx.error) == ({"vip": True}, "db", None)
 
 
+def test_a_function_can_return_a_root_model():
+    assert Router(says("f", RootModel[list[int]]([1]))).run("hello").output.root == [1]
+
+
 def test_a_function_that_raises_fails_the_run_and_not_the_caller():
     result = Router(Function("f", lambda ctx: 1 / 0)).run("hello")
     assert (result.subtype, result.reason) == ("error_during_execution", "ZeroDivisionError: division by zero")
@@ -215,6 +219,46 @@ def test_a_function_that_raises_fails_the_run_and_not_the_caller():
 def test_every_ending_is_held_to_the_routers_output():
     assert Router(says("f", ROUTE.model_dump()), output=Decision).run("hello").output == ROUTE
     assert "not Decision" in Router(says("f", {"action": "dance"}), output=Decision).run("hello").reason
+
+
+def test_defaults_do_not_turn_just_anything_into_the_routers_output():
+    class Triage(BaseModel):
+        escalate: bool = False
+
+    assert "none of its fields" in Router(says("f", {"ticket": "T1"}), output=Triage).run("hello").reason
+
+
+def test_a_function_can_neither_change_an_output_unseen_nor_return_an_invalid_one():
+    def run(fn):
+        return scripted([Classify("triage", output=Decision, next="f"), Function("f", fn)], ROUTE)[0].run("hello")
+
+    assert run(lambda ctx: setattr(ctx.previous, "action", "escalate")).output == ROUTE
+    assert run(lambda ctx: ctx.previous.model_copy(update={"action": "dance"})).subtype == "error_during_execution"
+
+
+@pytest.mark.parametrize(("optional", "subtype"), [(False, "error_tool"), (True, "success")])
+def test_a_reference_with_no_value_is_left_out_only_if_it_is_optional(shop, optional, subtype):
+    pay = Call("pay", tool=shop.refund, arguments={"order_id": "A", "amount": Ref("facts.due", optional=optional)})
+    result = Router(pay, permissions=Permissions(allow=["refund"])).run("hello")
+    assert (result.subtype, len(shop.calls)) == (subtype, optional)
+
+
+def test_a_drafts_own_verdict_field_is_not_hidden_by_the_reviews():
+    class Finding(BaseModel):
+        verdict: str
+
+    def maybe(ctx) -> Finding | None: ...
+
+    edge = Edge("denied", when={"verdict": "deny", "judgement": "upheld"})
+    steps = [agent(output=Finding, next="f"), Function("f", maybe, next="review")]
+    steps += [Review("review", send_back="agent", next=[edge]), says("denied")]
+    desk, _ = scripted(steps, {"verdict": "pay"}, ruling("sent_back"), {"verdict": "deny"}, ruling("upheld"))
+    assert desk.run("hello").output == "denied"
+
+
+def test_a_failed_run_says_why_no_edge_led_on():
+    result = Router(Function("f", lambda ctx: 1 / 0, next=[Edge("f", on="error", max_visits=1)])).run("hello")
+    assert (result.edges[-1].to, result.edges[-1].why) == (None, "not f, as its max_visits of 1 is reached")
 
 
 def test_history_keeps_its_roles_and_instructions_follow_the_cached_prompt():

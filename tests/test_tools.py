@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import math
 import sys
 import threading
 from datetime import date
 from decimal import Decimal
+from functools import partial
 from typing import Annotated
+from uuid import UUID, uuid4
 
 import pytest
 from pydantic import BaseModel, Field
@@ -47,6 +50,25 @@ def test_the_signature_and_docstring_give_the_schema_and_deps_stays_hidden():
     }
     [result] = results_of([search], ToolUse("search", {"json": "x", "since": "2026-01-02"}), deps="db")
     assert result.text == search("db", "x", date(2026, 1, 2)) == "db x 2026 3"
+
+
+def test_a_partials_keywords_are_hidden_and_an_endless_default_can_be_sent():
+    def refund(amount: "Decimal", cap: int, ceiling: float = math.inf) -> str:
+        """Pay back."""
+        return f"{min(amount, cap)} {ceiling}"
+
+    capped = tool(writes=False)(partial(refund, cap=50))
+    fair, greedy = results_of([capped], ToolUse("refund", {"amount": 99}), ToolUse("refund", {"amount": 99, "cap": 99}))
+    assert (capped.definition["description"], fair.text, greedy.is_error) == ("Pay back.", "50 inf", True)
+
+
+def test_a_default_that_differs_on_every_call_does_not_make_a_write_new():
+    @tool(writes=True)
+    def pay(key: UUID = Field(default_factory=uuid4)) -> str:  # noqa: B008
+        return str(key)
+
+    first, second = results_of([pay], ToolUse("pay"), ToolUse("pay"))
+    assert (first.is_error, first.text) == (False, second.text)
 
 
 def untyped(order_id): ...
@@ -124,6 +146,7 @@ def test_a_tool_that_fails_in_any_way_gives_an_error_result_and_the_loop_goes_on
     [
         ("", '""'),
         (None, "null"),
+        (b"ok \xff", "ok \ufffd"),
         ("half \ud83d", "half \ufffd"),
         (Line(amount=1), '{"amount":1.0}'),
         ({"x": float("nan"), "on": date(2026, 1, 2)}, '{"x":"NaN","on":"2026-01-02"}'),

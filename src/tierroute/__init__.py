@@ -17,13 +17,13 @@ from tierroute.schemas.errors import (
     WorkflowError,
 )
 from tierroute.schemas.limits import Budget, Permissions, Quota
-from tierroute.schemas.messages import Answer, StepEntered, TextDelta, TextWithdrawn
+from tierroute.schemas.messages import Answer, Event, StepEntered, TextDelta, TextWithdrawn
 from tierroute.schemas.models import Model, Prices
-from tierroute.schemas.results import Failure, Paused, Result, Success
+from tierroute.schemas.results import Failure, Paused, Pending, Result, Success
 from tierroute.steps.model_steps import Classify, Loop, Prompt
 from tierroute.steps.plain_steps import Ask, Call, Context, Function
 from tierroute.steps.review import Review
-from tierroute.steps.tools import tool
+from tierroute.steps.tools import Tool, tool
 
 __all__ = [
     "Answer",
@@ -33,6 +33,7 @@ __all__ = [
     "Classify",
     "Context",
     "Edge",
+    "Event",
     "Failure",
     "Function",
     "InputError",
@@ -41,6 +42,7 @@ __all__ = [
     "MissingKeyError",
     "Model",
     "Paused",
+    "Pending",
     "Permissions",
     "Prices",
     "Prompt",
@@ -57,6 +59,7 @@ __all__ = [
     "TextDelta",
     "TextWithdrawn",
     "TierrouteError",
+    "Tool",
     "ToolError",
     "UnknownRunError",
     "WorkflowError",

@@ -33,7 +33,7 @@ def check(flow: Path, as_json: bool) -> None:
                 "mermaid": overview.mermaid(workflow),
                 "paths": listed,
                 "all_paths_listed": all_listed,
-                "ceiling_usd": float(ceiling),
+                "worst_case_usd": float(ceiling),
                 "notes": notes,
             }
         )
