@@ -38,7 +38,7 @@ def decode(data: bytes, name: str, *, otherwise: str = "windows-1252") -> str:
     """Text in UTF-8, in UTF-16 with its byte-order mark, or else in `otherwise`, with any kind of line ending."""
     from bs4 import UnicodeDammit
 
-    text = UnicodeDammit(data, user_encodings=["utf-8", otherwise]).unicode_markup
+    text = UnicodeDammit(data, user_encodings=["utf-8", otherwise, "latin-1"]).unicode_markup if data else ""
     if text is None or "\0" in text:
         raise InputError(f"{name} is not text, an email, an image or a PDF")
     return re.sub(r"\r\n?", "\n", text)

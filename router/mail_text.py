@@ -10,18 +10,12 @@ from email.message import EmailMessage
 from typing import cast
 
 from tierroute.router.files import decode
+from tierroute.router.html_text import html_as_text
 from tierroute.schemas.errors import InputError
 from tierroute.steps.plain import sendable
 
 MAX_HTML_TAGS = 20_000
 
-_BREAK = "\x1e"  # A newline in HTML is only a space.
-_BLOCKS = ("p", "div", "br", "hr", "li", "tr", "blockquote", "pre", "h1", "h2", "h3", "h4", "h5", "h6")
-_AROUND = {
-    **dict.fromkeys(_BLOCKS, (_BREAK, _BREAK)),
-    **dict.fromkeys(("td", "th"), (" ", " ")),
-    **dict.fromkeys(("s", "del", "strike"), ("~~", "~~")),
-}
 _ENCODED_WORDS = re.compile(r"=\?[^?\s]+\?[bq]\?[^?]*\?=(?:\s*=\?[^?\s]+\?[bq]\?[^?]*\?=)*", re.IGNORECASE)
 _HTML_CHARSET = re.compile(rb"""<meta[^>]{0,200}charset=["']?([\w-]+)""", re.IGNORECASE)
 
@@ -66,30 +60,12 @@ def body_text(part: EmailMessage, name: str) -> str:
     label = part.get_content_charset() or (meta[1].decode() if meta else None)
     text = re.sub(r"\r\n?", "\n", _in_charset(data, label, f"the body of {name}").removeprefix("\ufeff"))
     if is_html:
-        text = _html_as_text(text, name)
+        if text.count("<") > MAX_HTML_TAGS:
+            raise InputError(f"the HTML of {name} is over the limit of {MAX_HTML_TAGS:,} tags")
+        text = html_as_text(text)
     elif str(part.get_param("delsp")).lower() == "yes":  # Flowed text that was wrapped within words.
         text = text.replace(" \n", "")
     return re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in text.split("\n"))).strip()
-
-
-def _html_as_text(html: str, name: str) -> str:
-    from bs4 import BeautifulSoup
-
-    if html.count("<") > MAX_HTML_TAGS:
-        raise InputError(f"the HTML of {name} is over the limit of {MAX_HTML_TAGS:,} tags")
-    # The wrapper keeps the parser from warning of a body that looks like XML or a URL.
-    page = BeautifulSoup(f"<html>{html}</html>", "html.parser")
-    for title in page.find_all("title"):
-        title.clear()
-    for tag in page.find_all(list(_AROUND)):
-        before, after = _AROUND[tag.name]
-        tag.insert(0, before)
-        tag.append(after)
-    for link in page.find_all("a", href=re.compile("^https?:")):
-        link.append(f" <{link['href']}>")
-    for block in page.find_all("pre"):
-        block.string = block.get_text().replace("\n", _BREAK)
-    return "\n".join(filter(None, map(one_line_of, page.get_text().split(_BREAK))))
 
 
 def _in_charset(data: bytes, label: str | None, name: str) -> str:

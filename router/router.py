@@ -16,7 +16,7 @@ from tierroute.router.checks import check as check_workflow
 from tierroute.router.client import Connection
 from tierroute.router.engine import Engine
 from tierroute.router.store import MemoryStore, Store
-from tierroute.router.threads import wait_for
+from tierroute.router.threads import uninterrupted, wait_for
 from tierroute.router.tiers import tier_steps
 from tierroute.router.workflow import Workflow, WorkflowSpec
 from tierroute.schemas.errors import WorkflowError
@@ -265,7 +265,7 @@ class Router(Generic[OutputT]):
             yield running.result()
         finally:
             running.cancel()
-            await asyncio.wait([running])
+            await uninterrupted(asyncio.wait([running]))
 
     def get(self, run_id: str) -> Result[OutputT]:
         """The result of a run that has ended or is paused. Nothing is executed."""

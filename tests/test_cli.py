@@ -158,7 +158,8 @@ def test_init_gives_a_folder_whose_commands_work_and_overwrites_nothing():
     ]
     assert len(commands) == 2
     for command in commands:
-        subprocess.run([sys.executable, "-m", *command], cwd="desk", check=True, capture_output=True)
+        ran = subprocess.run([sys.executable, "-m", *command], cwd="desk", capture_output=True)
+        assert (ran.returncode, ran.stderr) == (0, b"")
 
     Path("desk/loop.yaml").write_text("mine")
     assert (tierroute("init", "desk").exit_code, Path("desk/loop.yaml").read_text()) == (2, "mine")

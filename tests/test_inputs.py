@@ -47,7 +47,10 @@ SAVED = {
     "base64": mail(cte="base64"),
     "windows quoted-printable": mail(charset="cp1252", cte="quoted-printable"),
     "gb18030": mail(charset="gb18030", cte="base64"),
-    "html only": mail(f"<head><style>p {{}}</style></head><p>{BODY}</p><script>x()</script>", subtype="html"),
+    "html only": mail(
+        f"<head><style>p {{}}</style></head><![if !mso]><![x]><p>{BODY}</p><![endif]><script>x()</script>",
+        subtype="html",
+    ),
     "html with a declaration": mail(
         f'<?xml version="1.0" encoding="latin1"?><html><p>{BODY}</p></html>', subtype="html"
     ),
@@ -103,9 +106,19 @@ def test_any_declared_charset_is_read(tmp_path, charset, text):
         ),
         (b"Subject: x\nContent-Type: text/html\n\n" + b"<font>" * 3000 + b"Pay <s>5</s> 4", "Pay ~~5~~ 4"),
         ("Subject: Привет\nContent-Type: text/plain; charset=koi8-r\n\nx".encode("koi8-r"), "Привет"),
+        (b"Subject: x\nContent-Type: text/html\n\n<p>Hi<!-- It swells", "It swells"),
         ("Subject: £5\n\nx".encode(), "Subject: £5"),
     ],
-    ids=["header charset", "meta charset", "link", "forwarded in base64", "deep html", "raw header", "short utf-8"],
+    ids=[
+        "header charset",
+        "meta charset",
+        "link",
+        "forwarded in base64",
+        "deep html",
+        "raw header",
+        "open comment",
+        "short utf-8",
+    ],
 )
 def test_nothing_in_an_email_is_garbled_or_lost(tmp_path, data, text):
     assert text in sent_file(tmp_path, data)[0]["text"]

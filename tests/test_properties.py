@@ -250,7 +250,6 @@ def test_runs_that_want_more_than_their_quota_spend_most_of_it_and_no_more(model
     sim, subtypes = share_a_quota(model=model, output_tokens=output_tokens)
     assert QUOTA * Decimal("0.8") <= sim.bill <= QUOTA
     assert subtypes["error_quota"] > 0
-    # The last of the quota may pay for a reply that is cut off, and not for a longer one.
     assert set(subtypes) <= {"success", "error_quota"}
 
 
