@@ -6,7 +6,7 @@ from itertools import combinations
 from tierroute.router.workflow import Workflow
 from tierroute.schemas.edges import Ref
 from tierroute.schemas.errors import WorkflowError
-from tierroute.schemas.spec import suggest
+from tierroute.schemas.spec import repeats, suggest
 from tierroute.steps.model_steps import ModelStep
 from tierroute.steps.outputs import WHOLE, shape_of
 from tierroute.steps.plain import to_json
@@ -79,10 +79,10 @@ def _model_faults(workflow: Workflow, step: ModelStep) -> Faults:
 def _order_faults(workflow: Workflow, step: Step) -> Faults:
     if isinstance(step, ModelStep):
         for name in step.sees or ():
-            if name not in (earlier := workflow.steps_before(step.name)):
-                yield step.fault(
-                    f"sees: {name!r} is not a step before this one; {suggest(name, sorted(earlier))}", "sees"
-                )
+            try:
+                _require_earlier(workflow, step, name)
+            except _Unproducible as problem:
+                yield step.fault(f"sees: {problem}", "sees")
     if isinstance(step, Review) and (step.name == workflow.first or not workflow.makers_before(step.name, drafts=True)):
         yield step.fault("a review needs a step before it that writes a draft")
 
@@ -219,7 +219,5 @@ def _rule_faults(workflow: Workflow) -> Faults:
             if name not in tools:
                 problem = f"permissions: {kind}: no step has a tool {name!r}; {suggest(name, tools)}"
                 yield WorkflowError(problem, option=("permissions", kind, index))
-    names = [quota.name for quota in workflow.quotas]
-    for index, name in enumerate(names):
-        if name in names[:index]:
-            yield WorkflowError(f"two quotas are named {name!r}", option=("quotas", index))
+    for index, repeated in repeats(quota.name for quota in workflow.quotas):
+        yield WorkflowError(f"two quotas are named {repeated!r}", option=("quotas", index))

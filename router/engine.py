@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tierroute.router.client import Connection
-from tierroute.router.inputs import blocks_of, checked, history_of
+from tierroute.router.inputs import blocks_of, history_of, instructions_of
 from tierroute.router.journal import Journal, fold
 from tierroute.router.listener import Listener
 from tierroute.router.run import Run
@@ -20,7 +20,7 @@ from tierroute.schemas.errors import InputError, RunBusyError, UnknownRunError, 
 from tierroute.schemas.journal import AnswerGiven, Entry, RunResumed, RunStarted
 from tierroute.schemas.messages import Event, Message
 from tierroute.schemas.results import Result
-from tierroute.steps.plain import text_block, to_data
+from tierroute.steps.plain import to_data
 from tierroute.steps.state import RunState
 
 Emit = Callable[[Event], None]
@@ -44,7 +44,6 @@ class Engine:
     ) -> RunStarted:
         if not isinstance(instructions, str | None) or not isinstance(facts, Mapping | None):
             raise InputError("instructions must be text, and facts a dict")
-        has_instructions = instructions and instructions.strip()
         return RunStarted(
             run_id=new_run_id() if run_id is None else _valid(run_id),
             workflow_digest=self.workflow.digest,
@@ -52,9 +51,7 @@ class Engine:
             first_step=self.workflow.first,
             message=blocks_of(message, "message"),
             history=history_of(history or ()),
-            instructions=checked([text_block(instructions or "")], "instructions")[0]["text"]
-            if has_instructions
-            else None,
+            instructions=instructions_of(instructions),
             facts=to_data(dict(facts or {})),
         )
 

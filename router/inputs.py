@@ -11,7 +11,7 @@ from tierroute.router.files import MAX_FILE_BYTES, decode, media_block, read_byt
 from tierroute.router.mail import looks_like_mail, mail_blocks
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.messages import Block, Message
-from tierroute.steps.plain import byte_size, text_block, texts_of, to_data
+from tierroute.steps.plain import THINKING_TYPES, byte_size, text_block, texts_of, to_data
 
 MAX_TEXT_CHARACTERS = 2_000_000
 
@@ -19,10 +19,6 @@ MAX_TEXT_CHARACTERS = 2_000_000
 def blocks_of(message: Message, what: str) -> list[Block]:
     parts = message if isinstance(message, list | tuple) else [message]
     blocks = [block for part in parts for block in _blocks_of_part(part, what)]
-    return checked(blocks, what)
-
-
-def checked(blocks: list[Block], what: str) -> list[Block]:
     if (characters := sum(map(len, texts_of(blocks)))) > MAX_TEXT_CHARACTERS:
         raise InputError(f"the {what} has {characters:,} characters of text, and the limit is {MAX_TEXT_CHARACTERS:,}")
     kept: list[Block] = to_data([block for block in blocks if block["type"] != "text" or block["text"].strip()])
@@ -42,6 +38,11 @@ def blocks_of_file(data: bytes, name: str) -> list[Block]:
     return [text_block(decode(data, name))]
 
 
+def instructions_of(text: str | None) -> str | None:
+    """Held to the limits of a message. Blank instructions are none."""
+    return texts_of(blocks_of(text, "instructions"))[0] if text and text.strip() else None
+
+
 def history_of(turns: Sequence[Any]) -> list[Block]:
     """Earlier turns of a chat, less their thinking, which is signed for the conversation that it came from."""
     history = []
@@ -50,7 +51,7 @@ def history_of(turns: Sequence[Any]) -> list[Block]:
         if not isinstance(turn, Mapping) or turn.get("role") not in ("user", "assistant") or "content" not in turn:
             raise InputError(f"history: turn {number} needs a `role` (user or assistant) and `content`")
         blocks = blocks_of(turn["content"], f"history's turn {number}")
-        if said := [block for block in blocks if block["type"] not in ("thinking", "redacted_thinking")]:
+        if said := [block for block in blocks if block["type"] not in THINKING_TYPES]:
             history.append({"role": turn["role"], "content": said})
     return history
 

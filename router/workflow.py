@@ -1,6 +1,6 @@
 """A workflow: steps and rules that have been checked against each other, and what follows from their graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import UnionType
@@ -11,7 +11,7 @@ from pydantic import InstanceOf
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.limits import Budget, Permissions, Quota
 from tierroute.schemas.models import Model, ModelTable
-from tierroute.schemas.spec import Spec, suggest
+from tierroute.schemas.spec import Spec, repeats, suggest
 from tierroute.steps.model_steps import ModelStep
 from tierroute.steps.outputs import WHOLE, OutputType, shape_of
 from tierroute.steps.plain import digest
@@ -75,7 +75,7 @@ class Workflow:
 
     @cached_property
     def digest(self) -> str:
-        edges = [[name, route.edge.to, str(route)] for name, routes in self.routes.items() for route in routes]
+        edges = [[name, *route.identity()] for name, routes in self.routes.items() for route in routes]
         return digest(edges, *(step.identity() for step in self.steps.values()))
 
     @cached_property
@@ -179,14 +179,12 @@ def _without_none(annotation: Any) -> Any:
     return options[0] if get_origin(annotation) in (Union, UnionType) and len(options) == 1 else annotation
 
 
-def _distinct(spec: WorkflowSpec) -> Iterator[Step]:
+def _distinct(spec: WorkflowSpec) -> Sequence[Step]:
     if not spec.steps:
         raise spec.fault("a workflow needs at least one step", "steps")
-    names = [step.name for step in spec.steps]
-    for index, step in enumerate(spec.steps):
-        if step.name in names[:index]:
-            raise spec.fault(f"two steps are named {step.name!r}", "steps", index, "name")
-        yield step
+    for index, name in repeats(step.name for step in spec.steps):
+        raise spec.fault(f"two steps are named {name!r}", "steps", index, "name")
+    return spec.steps
 
 
 def _graph(steps: dict[str, Step]) -> "nx.MultiDiGraph[str]":

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from functools import cache
 from typing import Annotated, Any, get_type_hints
@@ -42,6 +42,15 @@ class Spec:
 def _field_adapters(spec: Any) -> dict[str, TypeAdapter[Any]]:
     hints = get_type_hints(spec, include_extras=True)
     return {field.name: TypeAdapter(hints[field.name]) for field in dataclasses.fields(spec) if field.init}
+
+
+def repeats(names: Iterable[object]) -> Iterator[tuple[int, object]]:
+    """The index and the name of each entry whose name an earlier one has. `None` is no name."""
+    seen: list[object] = []
+    for index, name in enumerate(names):
+        if name is not None and name in seen:
+            yield index, name
+        seen.append(name)
 
 
 def suggest(wrong: object, known: Iterable[object]) -> str:

@@ -9,7 +9,7 @@ from tierroute.steps.metering import Room
 from tierroute.steps.notes import note
 from tierroute.steps.outcomes import StepFailed
 from tierroute.steps.outputs import InvalidOutput, OutputType, Written
-from tierroute.steps.plain import digest, texts_of
+from tierroute.steps.plain import THINKING_TYPES, digest, texts_of
 from tierroute.steps.stop import Verb, calls_in, verb_for
 
 MAX_TURNS_WITHOUT_PROGRESS = 3
@@ -116,7 +116,7 @@ class _Talk:
 
 
 def _says_nothing(block: Block) -> bool:
-    return block["type"] in ("thinking", "redacted_thinking") or (block["type"] == "text" and not block["text"].strip())
+    return block["type"] in THINKING_TYPES or (block["type"] == "text" and not block["text"].strip())
 
 
 def _refusal(reply: CallAnswered) -> str:

@@ -11,6 +11,7 @@ from tierroute.schemas.journal import ConversationOpened, MessageAdded
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.messages import Block
 from tierroute.schemas.models import Effort
+from tierroute.schemas.spec import repeats
 from tierroute.steps import briefing
 from tierroute.steps.conversation import CACHE_MARKER
 from tierroute.steps.effects import Effects
@@ -162,9 +163,8 @@ class Loop(ModelStep):
                 raise self.fault(f"tools: {name} is not a tool; make one with @tool(writes=...)", "tools", index)
         super().__post_init__()
         names = [tool.name if isinstance(tool, Tool) else tool.get("name") for tool in self.tools]
-        for index, name in enumerate(names):
-            if name and name in names[:index]:
-                raise self.fault(f"tools: two tools are named {name!r}", "tools", index)
+        for index, repeated in repeats(names):
+            raise self.fault(f"tools: two tools are named {repeated!r}", "tools", index)
 
     @cached_property
     def toolbox(self) -> dict[str, Tool[..., Any]]:

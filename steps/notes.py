@@ -4,14 +4,14 @@ import re
 from typing import Any
 
 from tierroute.schemas.messages import Block
-from tierroute.steps.plain import text_block, to_json
+from tierroute.steps.plain import as_text, text_block
 
 _NOTE_TAG = re.compile(r"<(?=[\s/]{0,8}workflow:)", re.IGNORECASE)
 
 
 def note(kind: str, content: Any, *, step: str | None = None) -> Block:
     """A tagged text block, such as `<workflow:output step="triage">…</workflow:output>`."""
-    body = _disarm_text(content if isinstance(content, str) else to_json(content))
+    body = _disarm_text(as_text(content))
     origin = f' step="{step}"' if step else ""
     return text_block(f"<workflow:{kind}{origin}>\n{body}\n</workflow:{kind}>")
 

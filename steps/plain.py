@@ -10,6 +10,8 @@ from pydantic_core import to_jsonable_python
 
 from tierroute.schemas.messages import Block
 
+THINKING_TYPES = ("thinking", "redacted_thinking")
+
 
 def sendable(data: Any) -> Any:
     """Replace what a request cannot hold: lone surrogates, bytes, and NaN."""
@@ -34,6 +36,11 @@ def to_data(value: Any) -> Any:
 
 def to_json(data: Any) -> str:
     return json.dumps(data, ensure_ascii=False, separators=(",", ":"))
+
+
+def as_text(data: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return data if isinstance(data, str) else to_json(data)
 
 
 def byte_size(data: Any) -> int:
@@ -64,3 +71,8 @@ def text_block(text: str) -> Block:
 
 def texts_of(blocks: list[Block]) -> list[str]:
     return [block["text"] for block in blocks if block["type"] == "text"]
+
+
+def joined_text(blocks: list[Block]) -> str:
+    """What a person wrote, as paragraphs, without the attachments."""
+    return "\n\n".join(texts_of(blocks))

@@ -15,7 +15,7 @@ from tierroute.schemas.spec import suggest
 from tierroute.steps.effects import Effects
 from tierroute.steps.outcomes import Done, Output, Pause, StepFailed
 from tierroute.steps.outputs import OutputType, described
-from tierroute.steps.plain import texts_of, to_data, to_json
+from tierroute.steps.plain import as_text, joined_text, to_data
 from tierroute.steps.references import MISSING, look_up, resolve
 from tierroute.steps.state import RunState, result_data
 from tierroute.steps.step import Step
@@ -138,14 +138,13 @@ class Ask(Step):
     async def perform(self, effects: Effects) -> Done:
         pending_id = effects.state.pending_id("question")
         if answer := effects.state.answers.get(pending_id):
-            text = "\n\n".join(texts_of(answer.reply))
+            text = joined_text(answer.reply)
             return Done(Output(text, text, typed_by=self.name))
         self._require_a_way_on(effects.state)
         question = look_up(self.question, effects.state) if isinstance(self.question, Ref) else self.question
         if question is MISSING or question is None or not str(question).strip():
             raise StepFailed("error_during_execution", f"there is no question to ask: {self.question} is empty")
-        text = question if isinstance(question, str) else to_json(question)
-        raise Pause([Pending(id=pending_id, kind="question", step=self.name, question=text)])
+        raise Pause([Pending(id=pending_id, kind="question", step=self.name, question=as_text(question))])
 
     def _require_a_way_on(self, state: RunState) -> None:
         """Otherwise nobody would read the reply, and it would become the run's own answer."""
@@ -168,7 +167,7 @@ def _context(effects: Effects) -> Context:
     return Context(
         run_id=state.header.run_id,
         message=state.message_text,
-        replies=["\n\n".join(texts_of(answer.reply)) for answer in state.replies],
+        replies=[joined_text(answer.reply) for answer in state.replies],
         outputs={name: deepcopy(effects.output_of(done).value) for name, done in state.outputs.items()},
         previous=deepcopy(previous.value) if previous else None,
         error=state.standing_error,

@@ -70,6 +70,14 @@ class Route:
         conditions = [f"on {' or '.join(self.edge.errors)}"] if self.edge.errors else []
         return " and ".join([*conditions, *map(str, self.tests)])
 
+    def identity(self) -> list[Any]:
+        """What must not change while a run is paused, as JSON data."""
+        return [
+            self.edge.to,
+            list(self.edge.errors),
+            [[test.key, test.comparison, test.operand] for test in self.tests],
+        ]
+
 
 def choose(routes: Sequence[Route], done: StepFinished, state: RunState) -> tuple[int | None, str]:
     """The index of the first route that matches, if any, and the reason in words."""

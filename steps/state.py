@@ -12,7 +12,7 @@ from tierroute.schemas.results import Pending, StepError
 from tierroute.steps.conversation import Conversation
 from tierroute.steps.metering import Spend
 from tierroute.steps.notes import disarm
-from tierroute.steps.plain import digest, texts_of
+from tierroute.steps.plain import digest, joined_text
 
 CallKey = tuple[int, str]
 """A tool call within a visit: its turn and its id."""
@@ -88,7 +88,7 @@ class RunState:
 
     @property
     def message_text(self) -> str:
-        return "\n\n".join(texts_of(self.header.message))
+        return joined_text(self.header.message)
 
     @property
     def replies(self) -> list[journal.AnswerGiven]:

@@ -209,6 +209,18 @@ def test_a_changed_workflow_does_not_resume_a_run(change):
     assert sim.requests == []
 
 
+def test_a_changed_edge_does_not_resume_a_run():
+    def desk(word):
+        ask = Ask("ask", question="?", next=[Edge("f", when={"output": word})])
+        return Router(ask, Function("f", lambda ctx: "matched"), store=store)
+
+    store = MemoryStore()
+    desk("yes").run("hello", run_id="r")
+    with pytest.raises(WorkflowError, match="was started by a workflow with other"):
+        desk("no").resume("r", reply="yes")
+    assert desk("yes").resume("r", reply="yes").output == "matched"
+
+
 def test_the_memory_store_keeps_a_retryable_run_that_has_written(shop):
     options = {"permissions": Permissions(allow=["refund"]), "retries": 0, "store": MemoryStore(keep_finished=0)}
     desk, _ = scripted(agent(shop.tools), refund("A1"), Fault.status(529), "Done.", **options)

@@ -4,7 +4,7 @@ from typing import Any
 
 from tierroute.cli.terminal import say, say_field, say_table
 from tierroute.schemas.results import Pending, ReceiptLine, Result
-from tierroute.steps.plain import to_data, to_json
+from tierroute.steps.plain import as_text, to_data, to_json
 
 
 def show_result(result: Result[Any]) -> None:
@@ -38,12 +38,8 @@ def _show_ending(result: Result[Any]) -> None:
 
 def _readable(data: Any) -> str:
     if isinstance(data, dict):
-        return "\n".join(f"{name}: {_text(value)}" for name, value in data.items() if value is not None)
-    return _text(data)
-
-
-def _text(data: Any) -> str:
-    return data if isinstance(data, str) else to_json(data)
+        return "\n".join(f"{name}: {as_text(value)}" for name, value in data.items() if value is not None)
+    return as_text(data)
 
 
 def _awaited(item: Pending) -> str:
