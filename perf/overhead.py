@@ -22,7 +22,7 @@ from statistics import median, quantiles
 import overhead_loops as loops
 from overhead_server import ANSWER, server, task
 
-from tierroute import Quota
+from tierroute import Quota, SqliteStore
 
 BASELINE = "hand-written"
 LEAST_TURNS_PER_ROUND = 50
@@ -34,6 +34,7 @@ def contenders(folder: Path) -> dict[str, Callable[[str, bool], loops.Run]]:
         BASELINE: loops.hand_written,
         "tierroute": loops.tierroute,
         "sqlite": partial(loops.tierroute, store=folder / "runs.db"),
+        "sqlite-always-sync": partial(loops.tierroute, store=SqliteStore(folder / "synced.db", always_sync=True)),
         "sqlite-quota": partial(loops.tierroute, store=folder / "quota.db", quotas=[Quota("all", usd=10**6)]),
         "tool-runner": loops.tool_runner,
         "pydantic-ai": loops.pydantic_ai,

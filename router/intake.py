@@ -26,5 +26,5 @@ class Intake(Engine):
         state = journal.state
         record(stopped := interruption(state, "it waits for a worker"), state)
         info = info_of(state).model_copy(update={"subtype": "queued"} if stopped.error else {})
-        await journal.tenure.call(self.store.append, [stopped], info)
+        await journal.tenure.append([stopped], info)
         return RunView(self.workflow, state).result()

@@ -45,7 +45,7 @@ class Journal:
         """Returns only if the store has every entry, and the run is still this worker's."""
         if fresh := self.state.entries[self._stored :]:
             self._stored += len(fresh)  # First, since the append goes through even if this task is cancelled.
-            await self.tenure.call(self.tenure.store.append, fresh, info_of(self.state))
+            await self.tenure.append(fresh, info_of(self.state))
         self.tenure.require()
 
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from decimal import InvalidOperation
+from enum import Enum
 from itertools import chain
 from pathlib import Path
 from weakref import WeakSet
@@ -43,6 +44,7 @@ MIGRATIONS: Sequence[Sequence[str]] = [
     ],
 ]
 
+_FAULTS = (sqlite3.Error, OSError, InvalidOperation)
 _UNUSABLE = "cannot be used"
 _CAUSES = {
     sqlite3.SQLITE_FULL: "cannot grow, as its disk is full",
@@ -55,12 +57,31 @@ _CAUSES = {
 }
 
 
+class Pace(Enum):
+    """What a transaction waits for, as the values of `_PACE_PRAGMAS`."""
+
+    SYNCED = ("FULL", LOCK_WAIT_SECONDS * 1000, 1000)
+    """The disk. The commit, and every one before it, outlasts a power cut."""
+    UNSYNCED = ("NORMAL", LOCK_WAIT_SECONDS * 1000, 1000)
+    """Other writers. The commit outlasts the process."""
+    AT_ONCE = ("NORMAL", 0, 0)
+    """Neither, but that the first commit of a new log syncs its header. Raises `WouldWait` if there is a writer."""
+
+
+_PACE_PRAGMAS = ("synchronous", "busy_timeout", "wal_autocheckpoint")
+
+
+class WouldWait(Exception):
+    """Nothing was done, since another thread or process is in the way."""
+
+
 class SqliteFile:
     """One connection for each process, which its threads take turns at."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._open: sqlite3.Connection | None = None
+        self._pace: Pace | None = None
         self._lock = threading.RLock()
         _FORKS.watch(self)
         try:
@@ -72,18 +93,27 @@ class SqliteFile:
             raise
 
     @contextmanager
-    def transaction(self, *, writes: bool) -> Iterator[sqlite3.Connection]:
-        with self._faults(), self._lock, self._connection() as connection:
-            connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-            if self._format(connection) > len(MIGRATIONS):  # A newer release can upgrade it at any time.
-                raise self._too_new(connection)
-            yield connection
+    def transaction(self, *, writes: bool, pace: Pace = Pace.SYNCED) -> Iterator[sqlite3.Connection]:
+        if not self._lock.acquire(blocking=pace is not Pace.AT_ONCE):
+            raise WouldWait
+        try:
+            with self._connection(pace) as connection:
+                connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                if self._format(connection) > len(MIGRATIONS):  # A newer release can upgrade it at any time.
+                    raise self._too_new(connection)
+                yield connection
+        except _FAULTS as error:
+            if pace is Pace.AT_ONCE and _code(error) == sqlite3.SQLITE_BUSY:
+                raise WouldWait from None
+            raise self._error(error) from error
+        finally:
+            self._lock.release()
 
     def close(self) -> None:
         with self._lock:
             if self._open:
                 self._open.close()
-                self._open = None
+                self._open = self._pace = None
 
     @contextmanager
     def kept_closed(self) -> Iterator[None]:
@@ -95,22 +125,26 @@ class SqliteFile:
         """The log has old copies of pages. Waiting for a reader keeps all writers out, so this soon gives up."""
         with self._faults(), self._lock:
             connection = self._connection()
+            self._pace = None
             connection.execute(f"PRAGMA busy_timeout = {_LOG_WAIT_MILLISECONDS}")
-            try:
-                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            finally:
-                connection.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_SECONDS * 1000}")
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
-    def _connection(self) -> sqlite3.Connection:
+    def _connection(self, pace: Pace = Pace.SYNCED) -> sqlite3.Connection:
         """Only for whoever holds the lock."""
+        if self._open is None and pace is Pace.AT_ONCE:
+            raise WouldWait
         self._open = self._open or self._connect()
+        if pace is not self._pace:
+            self._pace = None  # Should one of these fail.
+            for pragma, value in zip(_PACE_PRAGMAS, pace.value, strict=True):
+                self._open.execute(f"PRAGMA {pragma} = {value}")
+            self._pace = pace
         return self._open
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
             f"{self.path.as_uri()}?mode=rw", LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
-        connection.execute("PRAGMA synchronous = FULL")  # A write's intent must outlast a power cut.
         connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the drive's cache.
         connection.execute("PRAGMA secure_delete = ON")
         return connection
@@ -177,11 +211,13 @@ class SqliteFile:
     def _faults(self, otherwise: str = _UNUSABLE) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OSError) as error:
-            cause = _CAUSES.get(_code(error), otherwise)
-            raise StoreError(f"the store {self.path} {cause} ({error})") from error
-        except InvalidOperation:
-            raise damaged(self.path, "a quota's total is not a number") from None
+        except _FAULTS as error:
+            raise self._error(error, otherwise) from error
+
+    def _error(self, fault: Exception, otherwise: str = _UNUSABLE) -> StoreError:
+        if isinstance(fault, InvalidOperation):
+            return damaged(self.path, "a quota's total is not a number")
+        return StoreError(f"the store {self.path} {_CAUSES.get(_code(fault), otherwise)} ({fault})")
 
 
 def _code(error: BaseException) -> int:

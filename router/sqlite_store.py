@@ -8,11 +8,11 @@ from decimal import Decimal
 from pathlib import Path
 from sqlite3 import Connection
 
-from tierroute.router.sqlite_file import SqliteFile
+from tierroute.router.sqlite_file import Pace, SqliteFile, WouldWait
 from tierroute.router.store import Balance, BalanceKey, Exhausted, Lease, busy, grant, lost
 from tierroute.router.store_json import info_to_json
 from tierroute.router.store_rows import checked_entries, entry_rows, listed_runs
-from tierroute.schemas.journal import Entry
+from tierroute.schemas.journal import AnswerGiven, Entry, WriteStarted
 from tierroute.schemas.limits import Quota
 from tierroute.schemas.runs import RunInfo, RunQuery
 
@@ -22,16 +22,22 @@ _BY_SUBTYPE = {
     "interrupted": f"subtype = 'running' AND NOT {_IS_LEASED}",
 }
 _IS_BALANCE = "quota = ? AND period = ? AND tenant = ?"
+_MOST_CHARACTERS_AT_ONCE = 256_000
 
 
 class SqliteStore:
     """Keeps runs, leases and quotas in one file, which it creates, private to its owner. It needs a local disk.
 
+    Args:
+        always_sync: Wait for the disk at every commit, so that not even a power cut loses the record of a model call.
+            Without it, only writes, people's answers, quotas and results wait.
+
     Raises:
         StoreError: The file is damaged, is another program's, or has the format of a newer release.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, always_sync: bool = False) -> None:
+        self._always_sync = always_sync
         self.path = Path(path).expanduser().absolute()
         self._file = SqliteFile(self.path)
 
@@ -56,15 +62,17 @@ class SqliteStore:
             db.execute("DELETE FROM leases WHERE run_id = ? AND token = ?", (lease.run_id, lease.token))
 
     def append(self, lease: Lease, entries: Sequence[Entry], info: RunInfo) -> None:
-        rows = [(lease.run_id, *row) for row in entry_rows(entries)]
-        listed = (info.tenant, info.origin, info.subtype, info.started_at.timestamp())
-        with self._fenced(lease) as db:
-            db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?)", rows)
-            db.execute(
-                "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run_id) DO UPDATE"
-                " SET subtype = excluded.subtype, entries = entries + excluded.entries, info = excluded.info",
-                (lease.run_id, *listed, len(rows), info_to_json(info)),
-            )
+        self._append(lease, entries, info, Pace.SYNCED if self._must_sync(entries, info) else Pace.UNSYNCED)
+
+    def append_at_once(self, lease: Lease, entries: Sequence[Entry], info: RunInfo) -> bool:
+        """Append if that takes no waiting, and so can be done on an event loop. Otherwise change nothing."""
+        if self._must_sync(entries, info):
+            return False
+        try:
+            self._append(lease, entries, info, Pace.AT_ONCE)
+        except WouldWait:
+            return False
+        return True
 
     def read(self, run_id: str) -> list[Entry]:
         with self._file.transaction(writes=False) as db:
@@ -111,9 +119,22 @@ class SqliteStore:
         with self._file.transaction(writes=True) as db:
             _settle(db, lease.token, usd)
 
+    def _must_sync(self, entries: Sequence[Entry], info: RunInfo) -> bool:
+        """The rest a resume can do again."""
+        is_final = info.subtype != "running" or any(isinstance(each, WriteStarted | AnswerGiven) for each in entries)
+        return is_final or self._always_sync
+
+    def _append(self, lease: Lease, entries: Sequence[Entry], info: RunInfo, pace: Pace) -> None:
+        rows = [(lease.run_id, *row) for row in entry_rows(entries)]
+        if pace is Pace.AT_ONCE and sum(len(text) for *_, text in rows) > _MOST_CHARACTERS_AT_ONCE:
+            raise WouldWait
+        with self._fenced(lease, pace) as db:
+            db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?)", rows)
+            _list(db, lease.run_id, info, added=len(rows))
+
     @contextmanager
-    def _fenced(self, lease: Lease) -> Iterator[Connection]:
-        with self._file.transaction(writes=True) as db:
+    def _fenced(self, lease: Lease, pace: Pace = Pace.SYNCED) -> Iterator[Connection]:
+        with self._file.transaction(writes=True, pace=pace) as db:
             sql = "SELECT 1 FROM leases WHERE run_id = ? AND token = ? AND expires_at > ?"
             if not db.execute(sql, (lease.run_id, lease.token, time.time())).fetchone():
                 raise lost(lease)
@@ -125,6 +146,18 @@ class SqliteStore:
         with self._file.transaction(writes=False) as db:
             rows = db.execute(sql, values | {"now": time.time()}).fetchall()
         return listed_runs(rows, store=self.path)
+
+
+def _list(db: Connection, run_id: str, info: RunInfo, *, added: int) -> None:
+    """Setting the subtype rewrites its index even if it stays the same, which it mostly does."""
+    text = info_to_json(info)
+    sql = "UPDATE runs SET entries = entries + ?, info = ? WHERE run_id = ? AND subtype = ?"
+    if not db.execute(sql, (added, text, run_id, info.subtype)).rowcount:
+        db.execute(
+            "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run_id) DO UPDATE"
+            " SET subtype = excluded.subtype, entries = entries + excluded.entries, info = excluded.info",
+            (run_id, info.tenant, info.origin, info.subtype, info.started_at.timestamp(), added, text),
+        )
 
 
 def _total(db: Connection, table: str, key: BalanceKey) -> Decimal:

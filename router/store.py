@@ -77,7 +77,7 @@ class Store(Protocol):
         """End the lease, unless another has taken its place."""
 
     def append(self, lease: Lease, entries: Sequence[Entry], info: RunInfo) -> None:
-        """Add to the journal for good, and replace what is listed of the run."""
+        """Add to the journal, so that it outlasts the worker, and replace what is listed of the run."""
 
     def read(self, run_id: str) -> list[Entry]:
         """A run's journal, which is empty if there is no such run."""

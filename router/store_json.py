@@ -1,22 +1,20 @@
 """Entries and run listings as JSON text, for stores that keep them outside the process."""
 
 import json
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from tierroute.schemas.journal import Entry, entry_codec
 from tierroute.schemas.runs import RunInfo
 
 
 def entry_to_json(entry: Entry) -> str:
-    try:
-        return entry_codec().dump_json(entry).decode()
-    except PydanticSerializationError:  # It gives up on deep nesting and on half a surrogate pair.
-        return json.dumps(entry, default=_one_level)
+    return _dumped(entry_codec().serializer.to_json, entry)
 
 
 def entry_from_json(text: str | bytes) -> Entry:
@@ -25,12 +23,19 @@ def entry_from_json(text: str | bytes) -> Entry:
 
 
 def info_to_json(info: RunInfo) -> str:
-    """Unlike pydantic's own JSON, it keeps the cost exact."""
-    return json.dumps(info, default=_one_level)
+    """Unlike the model's own JSON, it keeps the cost exact."""
+    return _dumped(to_json, vars(info))
 
 
 def info_from_json(text: str | bytes) -> RunInfo:
     return RunInfo.model_validate(_parsed(text))
+
+
+def _dumped(dump: Callable[[Any], bytes], value: Any) -> str:
+    try:
+        return dump(value).decode()
+    except PydanticSerializationError:  # It gives up on deep nesting and on half a surrogate pair.
+        return json.dumps(value, default=_one_level)
 
 
 def _one_level(value: Any) -> Any:

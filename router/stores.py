@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -13,9 +13,10 @@ from tierroute.router.memory_store import MemoryStore
 from tierroute.router.postgres_store import PostgresStore
 from tierroute.router.postgres_url import is_postgres_url
 from tierroute.router.sqlite_store import SqliteStore
-from tierroute.router.store import Store
+from tierroute.router.store import Lease, Store
 from tierroute.router.threads import uninterrupted
 from tierroute.schemas.errors import WorkflowError
+from tierroute.schemas.journal import Entry
 from tierroute.schemas.runs import RunInfo, RunQuery
 
 T = TypeVar("T")
@@ -64,6 +65,11 @@ async def in_store(store: Store, call: Callable[..., T], *arguments: Any) -> T:
     if is_in_memory(store):
         return call(*arguments)
     return await uninterrupted(asyncio.wrap_future(_threads(os.getpid()).submit(call, *arguments)))
+
+
+def appended_at_once(store: Store, lease: Lease, entries: Sequence[Entry], info: RunInfo) -> bool:
+    """Going by way of a thread costs more than a commit that need not wait. A subclass sees all in its `append`."""
+    return type(store) is SqliteStore and store.append_at_once(lease, entries, info)
 
 
 @cache

@@ -5,15 +5,17 @@ import math
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from tierroute.router.store import Lease, Store, lost
-from tierroute.router.stores import in_store, is_in_memory
+from tierroute.router.stores import appended_at_once, in_store, is_in_memory
 from tierroute.schemas.errors import LeaseLostError, StoreError
+from tierroute.schemas.journal import Entry
+from tierroute.schemas.runs import RunInfo
 
 logger = logging.getLogger("tierroute")
 
@@ -55,6 +57,15 @@ class Tenure:
         self.require()
         try:
             return await in_store(self.store, method, self.lease, *arguments)
+        except Exception as error:
+            self._failure = error
+            raise
+
+    async def append(self, entries: Sequence[Entry], info: RunInfo) -> None:
+        self.require()
+        try:
+            if not appended_at_once(self.store, self.lease, entries, info):
+                await in_store(self.store, self.store.append, self.lease, entries, info)
         except Exception as error:
             self._failure = error
             raise

@@ -31,7 +31,7 @@ class Desk:
     def __init__(self, folder, moment=None, nth=1, *, delegates=False, idempotent=False, script=(), **options):
         self.folder, self._fatal = folder, (moment, nth)
         self.moments = []
-        self.store = _WatchedStore(folder / "runs.db", self)
+        self.store = _watched(SqliteStore(folder / "runs.db"), self)
         self.sim = Simulator(*script, respond=self._respond)
         permissions = Permissions(allow=["open_claim"], hold=["refund"])
         tools = self._tools(idempotent)
@@ -44,8 +44,7 @@ class Desk:
             client=self.sim.async_client(),
             store=self.store,
             permissions=permissions,
-            quotas=[QUOTA],
-            **options,
+            **{"quotas": [QUOTA], **options},
         )
 
     def see_through(self):
@@ -111,21 +110,23 @@ class Desk:
         return [read("find_order"), read("find_customer"), *map(write, WRITES)]
 
 
-class _WatchedStore(SqliteStore):
-    def __init__(self, path, desk):
-        super().__init__(path)
-        self._desk = desk
+def _watched(store, desk):
+    """Not a subclass, since that would never be asked to append at once."""
+    append, settle = store._append, store.settle
 
-    def append(self, lease, entries, info):
-        self._desk.passes("before an append")
-        super().append(lease, entries, info)
+    def watched_append(lease, entries, info, pace):
+        desk.passes("before an append")
+        append(lease, entries, info, pace)
         for entry in entries:
-            self._desk.note("committed", json.dumps(entry_codec().dump_python(entry, mode="json")))
-        self._desk.passes("after an append")
+            desk.note("committed", json.dumps(entry_codec().dump_python(entry, mode="json")))
+        desk.passes("after an append")
 
-    def settle(self, lease, usd):
-        self._desk.passes("before settling")
-        super().settle(lease, usd)
+    def watched_settle(lease, usd):
+        desk.passes("before settling")
+        settle(lease, usd)
+
+    store._append, store.settle = watched_append, watched_settle
+    return store
 
 
 def crash(folder, moment, nth=1, **options):
