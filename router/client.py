@@ -11,7 +11,7 @@ from tierroute.router.api_errors import SIMULATED_HEADER, ApiFailure, failure_of
 from tierroute.router.clouds import Body, platform_of
 from tierroute.router.sse import StreamedMessage
 from tierroute.router.threads import background, in_thread, on_background_loop
-from tierroute.router.tracing import is_traced
+from tierroute.router.tracing import is_within_trace, records_spans
 from tierroute.schemas.errors import MissingKeyError, WorkflowError
 from tierroute.steps.plain import text_block, to_json
 
@@ -56,6 +56,7 @@ class Connection:
         self._models_without_formats: set[str] = set()
         self._sdk: Any = None
         self._untraced: Any = None
+        self._records_spans = False
         self._is_async = False
         self._lives_in_background = False
 
@@ -69,6 +70,7 @@ class Connection:
             self._is_async = inspect.iscoroutinefunction(client.close)
             self._untraced = client.with_options(max_retries=0, open_telemetry=False)
             self._sdk = client.with_options(max_retries=0)
+        self._records_spans = records_spans(self.open_telemetry)  # A provider may have been set since the last run.
 
     @property
     def open_telemetry(self) -> dict[str, Any]:
@@ -98,7 +100,7 @@ class Connection:
     @property
     def _messages(self) -> Any:
         """The SDK works out a span's attributes before it finds that nothing records them."""
-        return (self._sdk if is_traced(self.open_telemetry) else self._untraced).messages
+        return (self._sdk if self._records_spans or is_within_trace() else self._untraced).messages
 
     def region_problem(self, region: str, model_id: str) -> str | None:
         """Why this client cannot keep this model's inference in that region, and what to change. Sends nothing."""

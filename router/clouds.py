@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 Body = dict[str, Any]
@@ -181,6 +182,7 @@ def _lies_in(place: str, region: str, geographies: Mapping[str, str]) -> bool:
     return place == region or (region in geographies and re.fullmatch(geographies[region], place) is not None)
 
 
+@lru_cache
 def _geography_of(model_id: str) -> str | None:
     decorated = _BEDROCK_ID.fullmatch(model_id)
     return decorated["geography"] if decorated else None

@@ -87,11 +87,15 @@ class Tracing:
         )
 
 
-def is_traced(options: Mapping[str, Any]) -> bool:
-    """Whether a call made here, by a client with these options, has a span to record or a context to pass on."""
-    from opentelemetry.context import get_current
+def records_spans(options: Mapping[str, Any]) -> bool:
+    return _tracer_for(options) is not None
 
-    return bool(get_current() or _tracer_for(options))
+
+def is_within_trace() -> bool:
+    """Whether a call made here has a context to pass on."""
+    import opentelemetry.context
+
+    return bool(opentelemetry.context.get_current())
 
 
 def _tracer_for(options: Mapping[str, Any]) -> "Tracer | None":

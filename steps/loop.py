@@ -1,6 +1,7 @@
 """The stop-reason loop. Every model step is a use of it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tierroute.schemas.journal import CallAnswered, MessageAdded, ToolFinished
 from tierroute.schemas.messages import Block
@@ -11,7 +12,7 @@ from tierroute.steps.metering import Room
 from tierroute.steps.notes import note
 from tierroute.steps.outcomes import StepFailed, WindowFull
 from tierroute.steps.outputs import InvalidOutput, NotJson, OutputType, Written
-from tierroute.steps.plain import THINKING_TYPES, digest, texts_of, to_json
+from tierroute.steps.plain import THINKING_TYPES, texts_of, to_json
 from tierroute.steps.shapes import Schema
 from tierroute.steps.stop import Verb, calls_in, verb_for
 
@@ -44,7 +45,8 @@ class _Talk:
         self._has_compacted_for_window = False
         self._repairs = 0
         self._cut_off_at: int | None = None
-        self._seen: set[tuple[str, str, str]] = set()
+        self._seen: dict[tuple[str, str], list[Any]] = {}
+        """By a tool's name and a result, the arguments that have led to it."""
         self._turns_without_progress = 0
 
     async def call_model(self, turn: int) -> CallAnswered | None:
@@ -119,9 +121,14 @@ class _Talk:
             turn, [*(result.position for result in results), *(facts if facts and conversation.takes_text else ())]
         )
         self._has_compacted_for_window = False
-        exchanges = {(result.call.name, digest(result.call.arguments), result.content) for result in results}
-        self._turns_without_progress = self._turns_without_progress + 1 if exchanges <= self._seen else 0
-        self._seen |= exchanges
+        self._require_progress(results)
+
+    def _require_progress(self, results: Sequence[ToolFinished]) -> None:
+        self._turns_without_progress += 1
+        for result in results:
+            if result.call.arguments not in (earlier := self._seen.setdefault((result.call.name, result.content), [])):
+                earlier.append(result.call.arguments)
+                self._turns_without_progress = 0
         if self._turns_without_progress >= MAX_TURNS_WITHOUT_PROGRESS:
             names = ", ".join(sorted({result.call.name for result in results}))
             reason = f"no progress: the model keeps calling {names} with the same arguments and the same result"

@@ -35,7 +35,7 @@ STOP_TABLE: dict[str | None, Verb] = {
 def verb_for(reply: CallAnswered) -> Verb:
     """The table's verb, unless the content contradicts the stop reason: such a turn cannot be sent back."""
     verb = STOP_TABLE.get(reply.stop_reason, Verb.FAIL_CLOSED)
-    ids = [call.id for call in calls_in(reply)]
+    ids = [block["id"] for block in reply.content if block["type"] == "tool_use"]
     if verb is Verb.RUN_TOOLS and (not ids or len(set(ids)) < len(ids)):
         return Verb.REPAIR
     if verb in (Verb.FINISH, Verb.RESUME) and ids:

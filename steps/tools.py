@@ -126,11 +126,15 @@ class Tool(Spec, Generic[P, R]):
             raise ToolError(f"bad arguments: {error}") from error
         if not is_finite(parsed.model_dump(exclude_unset=True)):
             raise ToolError("bad arguments: numbers must be finite")
-        return {field.alias or key: getattr(parsed, key) for key, field in self._arguments.model_fields.items()}
+        return {name: getattr(parsed, key) for key, name in self._parameter_names.items()}
 
     def fingerprint(self, parsed: dict[str, Any]) -> str:
         """The same for any two calls that mean the same, however their arguments were spelled."""
         return digest(self.name, canonical(parsed))
+
+    @cached_property
+    def _parameter_names(self) -> dict[str, str]:
+        return {key: field.alias or key for key, field in self._arguments.model_fields.items()}
 
     @cached_property
     def _arguments(self) -> type[BaseModel]:
