@@ -78,9 +78,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--split")
+    parser.add_argument("--cases", type=int, help="use only the first so many")
     given = parser.parse_args()
     with given.file.open(encoding="utf-8") as file:
-        rows = [row for row in map(json.loads, file) if given.split in (None, row.get("split"))]
+        rows = [row for row in map(json.loads, file) if given.split in (None, row.get("split"))][: given.cases]
     with tempfile.TemporaryDirectory() as name:
         write_designs(Path(name), sorted({row["label"] for row in rows}))
         small, large = (measure(Path(name), rows, copies) for copies in (1, 10))

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import Shop
+from support import Shop, skip_outside_ci
 
 RECORDINGS = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -34,7 +34,7 @@ def recorded():
     def read(name):
         path = RECORDINGS / name
         if not path.exists():
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the recordings are absent: {name}")
+            skip_outside_ci(f"the recordings are absent: {name}")
         text = path.read_text(encoding="utf-8")
         return [json.loads(line) for line in text.split("\n") if line] if path.suffix == ".jsonl" else text
 

@@ -8,15 +8,9 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("src/**/README.md"))]
 
-# The only commands that the tests do not run. test_doc_commands.py checks what it can of each.
-NOT_RUN = {
-    r"make ": "it builds an environment, and `make test` is these tests",
-    r"pip install ": "it needs the network, and changes the environment",
-    r"python perf/": "it measures for minutes, some of them with other frameworks installed",
-    r"/usr/bin/time ": "it measures up to 200,000 rows, on a RAM disk",
-    r"tierroute learn banking77": "it trains on public data, as test_learning.py does",
-    r"temporal server start-dev": "it takes a fixed port, so the tests start that server on a free one",
-}
+# These install, measure or read public data. doc_checkout.py runs them, and test_docs.py every other command.
+_NEEDS_CHECKOUT = re.compile(r"make |pip install |python (perf|tests)/|/usr/bin/time |.*\b(banking77|mbpp_|routellm_)")
+CI_RUNS_ITSELF = ("make lint", "make test")
 
 
 @dataclass
@@ -25,8 +19,8 @@ class Command:
     prints: list[str] = field(default_factory=list)
 
     @property
-    def is_run(self):
-        return not any(re.match(start, self.text) for start in NOT_RUN)
+    def needs_checkout(self):
+        return bool(_NEEDS_CHECKOUT.match(self.text))
 
 
 @dataclass
@@ -67,3 +61,10 @@ def blocks(page):
 def code_spans(page):
     """The code within sentences and tables."""
     return re.findall(r"`([^`]+)`", _FENCED.sub("", page.read_text(encoding="utf-8")))
+
+
+def checkout_commands():
+    """Of blocks and of sentences alike, each once and without its comment."""
+    typed = [command for page in PAGES for block in blocks(page) for command in block.commands]
+    mentioned = [Command(" ".join(span.split())) for page in PAGES for span in code_spans(page) if " " in span]
+    return list(dict.fromkeys(each.text.split("  #")[0].strip() for each in typed + mentioned if each.needs_checkout))

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 from servers import MissingServer, postgres_server, temporal_server
+from support import skip_outside_ci
 
 
 def _running(server):
@@ -14,7 +15,7 @@ def _running(server):
         try:
             running = stack.enter_context(server())
         except MissingServer as missing:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+            skip_outside_ci(str(missing))
         yield running
 
 

@@ -1,5 +1,6 @@
 """Draws comparisons whose truth is known. Run it to print the tables in docs/statistics.md."""
 
+import argparse
 from collections import Counter
 from functools import cache
 from typing import NamedTuple
@@ -117,7 +118,7 @@ def study(world, cases, draws, designs=1):
 SEVERAL = World(single, ((0.7, 0.97, 0.97), (0.3, 0.5, 0.5)))
 
 
-def _print_row(name, world, designs=1, draws=2000):
+def _print_row(name, world, draws, designs=1):
     found = [study(world, cases, draws, designs) for cases in SIZES]
     outcomes = ("covered", "different", "significant", "passed", "accuracy_covered")
     cells = (" / ".join(f"{100 * each[outcome]:.1f}" for each in found) for outcome in outcomes)
@@ -125,6 +126,9 @@ def _print_row(name, world, designs=1, draws=2000):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--draws", type=int, default=2000)
+    draws = parser.parse_args().draws
     for name, world in WORLDS.items():
-        _print_row(name, world)
-    _print_row("Four equal designs against one baseline", SEVERAL, designs=4)
+        _print_row(name, world, draws)
+    _print_row("Four equal designs against one baseline", SEVERAL, draws, designs=4)

@@ -1,7 +1,9 @@
 """The small desk that most tests route through."""
 
+import os
 from typing import Literal
 
+import pytest
 from pydantic import BaseModel
 
 from tierroute import Loop, Router, ToolError, tool
@@ -40,6 +42,10 @@ class Shop:
 
         self.lookup, self.refund = lookup, refund
         self.tools = [lookup, refund]
+
+
+def skip_outside_ci(what_is_missing):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what_is_missing)
 
 
 def scripted(steps, *script, **options):

@@ -18,6 +18,7 @@ from doc_pages import PAGES, ROOT, blocks, name_of
 from doc_project import AROUND_A_FRAGMENT, SHOP, paused_ids, prepare, respond, tierroute
 from doc_terminal import Terminal
 from servers import free_port
+from support import skip_outside_ci
 
 from tierroute import Router
 from tierroute.cli.probe_stand_in import stand_in as probe_stand_in
@@ -25,6 +26,7 @@ from tierroute.testing import Simulator
 
 pytest_plugins = ["server_fixtures"]
 
+PROGRAMS = ("curl", "jq", "sqlite3", "temporal")
 POSTGRES_URL = r"postgresql://[^\s']+"
 TIKTOKEN_URL = b"https://openaipublic.blob.core.windows.net/encodings/cl100k_base.tiktoken"
 
@@ -53,7 +55,7 @@ class Reader:
         assert "result" not in self._names or self._names["result"].subtype == "success"
 
     def _commands(self, block):
-        for command in (command for command in block.commands if command.is_run):
+        for command in (command for command in block.commands if not command.needs_checkout):
             code, output = self._terminal.type(self._filled_in(command.text))
             # So few cases leave a gate inconclusive.
             expected = 3 if "--gate" in command.text or "exits with 3" in command.text else 0
@@ -92,13 +94,17 @@ def tiktoken_table(tmp_path, monkeypatch):
 @pytest.fixture
 def own_servers(page, request, monkeypatch):
     examples, port = "".join(block.text for block in blocks(page)), free_port()
+    for program in PROGRAMS:
+        if re.search(rf"\b{program} ", examples) and not shutil.which(program):
+            skip_outside_ci(f"{program} is not installed")
     monkeypatch.setenv("UVICORN_PORT", str(port))
     monkeypatch.setenv("TIERROUTE_STORE", "runs.db")
     own = {r"api\.anthropic\.com": "127.0.0.1", r"127\.0\.0\.1:8000": f"127.0.0.1:{port}"}
     if re.search(POSTGRES_URL, examples):
         own[POSTGRES_URL] = request.getfixturevalue("url")
     if "tierroute worker" in examples:
-        monkeypatch.setenv("TEMPORAL_ADDRESS", request.getfixturevalue("temporal").address)
+        monkeypatch.setenv("TEMPORAL_ADDRESS", f"127.0.0.1:{(port := free_port())}")
+        own["start-dev"] = f"start-dev --headless --ip 127.0.0.1 --port {port}"  # Its UI would look for updates.
         monkeypatch.setenv("TIERROUTE_STORE", own[POSTGRES_URL])  # The page exports it for its Python too.
     return own
 

@@ -1,6 +1,5 @@
 """The HTML page, as a browser shows it."""
 
-import os
 import shutil
 from dataclasses import replace
 from itertools import combinations
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
+from support import skip_outside_ci
 
 from tierroute import Router
 from tierroute.benchmarks.case import Case
@@ -48,7 +48,7 @@ def outage(text):
 @pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+        skip_outside_ci("chromium is not on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE, timeout=120_000)
 
