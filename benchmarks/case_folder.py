@@ -10,8 +10,8 @@ from tierroute.benchmarks.case_columns import CaseColumns, Source
 from tierroute.benchmarks.remarks import Remarks, some_of
 from tierroute.router.inputs import blocks_of
 from tierroute.router.rows import Row, is_table, read_rows
-from tierroute.router.table_header import MissingColumnError, column_key
-from tierroute.schemas.errors import InputError
+from tierroute.router.table_header import column_key
+from tierroute.schemas.errors import InputError, MissingColumnError
 from tierroute.steps.plain import joined_text
 
 _FOLDER = "folder"

@@ -6,14 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from tierroute.schemas.errors import InputError
+from tierroute.schemas.errors import InputError, MissingColumnError
 from tierroute.schemas.spec import suggest
 
 HEADER_WITHIN_LINES = 50
-
-
-class MissingColumnError(InputError):
-    """The table may be sound, and have the column under another name."""
 
 
 class Record(NamedTuple):
@@ -72,7 +68,8 @@ def missing_column(keys: Sequence[str], required: Sequence[str], where: str) -> 
     missing = next(name for name in required if column_key(name) not in keys)
     known = [key[:40] for key in keys[:20] if key]
     # A column is more often named otherwise than mistyped, and "ticket" is no guess at "text".
-    return MissingColumnError(f"{where}: there is no column {missing!r}; {suggest(missing, known, likeness=0.75)}")
+    guess = suggest(missing, known, likeness=0.75)
+    return MissingColumnError(f"{where}: there is no column {missing!r}; {guess}", column=missing)
 
 
 def distinct_keys(keys: Sequence[str], required: Sequence[str], where: str) -> list[str]:

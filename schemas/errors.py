@@ -40,6 +40,14 @@ class MissingKeyError(TierrouteError):
     """No client was given, and the anthropic SDK found no credentials."""
 
 
+class MissingColumnError(InputError):
+    """The table may be sound, and have the column under another name."""
+
+    def __init__(self, message: str, *, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column
+
+
 class UnknownRunError(TierrouteError):
     """The store has no run with this id."""
 

@@ -1,6 +1,9 @@
 """The command line."""
 
 import json
+import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,6 +15,7 @@ from click.testing import CliRunner
 from tierroute.cli import main
 from tierroute.testing import Fault, Simulator
 
+ASIDES = b" is kept in |^Designs: "
 FLOW = """\
 version: 1
 budget: {usd: 0.45}
@@ -182,17 +186,50 @@ def test_bad_input_gets_one_line_and_exit_code_2(arguments, problem):
     assert problem in ran.stderr
 
 
-def test_init_gives_a_folder_whose_commands_work_and_overwrites_nothing():
-    commands = [
-        line.split() for line in tierroute("init", "desk").stdout.splitlines() if line.startswith("  tierroute")
-    ]
+@pytest.mark.parametrize(("flags", "workflow"), [([], "desk/loop.yaml"), (["--minimal"], "desk/flow.yaml")])
+def test_init_gives_a_folder_whose_commands_work_and_overwrites_nothing(flags, workflow):
+    lines = tierroute("init", "desk", *flags).stdout.splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith("  tierroute")]
     assert len(commands) == 2
     for command in commands:
         ran = subprocess.run([sys.executable, "-m", *command], cwd="desk", capture_output=True)
-        assert (ran.returncode, [line for line in ran.stderr.splitlines() if b" is kept in " not in line]) == (0, [])
+        assert (ran.returncode, [line for line in ran.stderr.splitlines() if not re.search(ASIDES, line)]) == (0, [])
 
-    Path("desk/loop.yaml").write_text("mine")
-    assert (tierroute("init", "desk").exit_code, Path("desk/loop.yaml").read_text()) == (2, "mine")
+    Path(workflow).write_text("mine")
+    assert (tierroute("init", "desk", *flags).exit_code, Path(workflow).read_text()) == (2, "mine")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cases rows.csv",
+        "learn rows.csv --max-error 0.1 --out m.json",
+        "run flow.yaml --each rows.csv --out o.csv --simulate",
+    ],
+)
+def test_a_missing_column_is_told_with_the_flag_that_names_it(command):
+    Path("rows.csv").write_text("body,label\nhello,greeting\n")
+    assert "name yours with --text-column" in tierroute(*command.split()).stderr
+
+
+def test_the_flags_of_runs_may_come_before_its_command():
+    tierroute("run", "flow.yaml", "hello", "--simulate", "--run-id", "r", "--store", "show", "--tenant", "cost")
+    flags = ["--store", "show", "--tenant=cost", "--json"]
+    assert json.loads(tierroute("runs", *flags, "show", "r").stdout)["run_id"] == "r"
+    assert [run["run_id"] for run in json.loads(tierroute("runs", *flags).stdout)["runs"]] == ["r"]
+    assert "runs list --help" in tierroute("runs", "--stor", "show").stderr
+
+
+@pytest.mark.parametrize(
+    "command", ["run flow.yaml --each rows.csv --out out.csv", "compare flow.yaml --cases rows.csv"]
+)
+def test_progress_is_shown_on_a_terminal(command):
+    Path("rows.csv").write_text("text,expected\none,a\ntwo,a\nthree,a\n")
+    screen, terminal = pytest.importorskip("pty").openpty()
+    words = [sys.executable, "-m", "tierroute", *command.split(), "--simulate"]
+    with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(terminal, "wb") as stderr:
+        subprocess.run(words, stdout=subprocess.DEVNULL, stderr=stderr, check=True)
+        assert b"3/3" in shown.read(65536)
 
 
 def test_the_demo_is_simulated_even_with_a_key_at_hand(monkeypatch):

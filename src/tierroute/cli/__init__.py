@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
+from tierroute.cli.columns import column_remedy
 from tierroute.cli.terminal import printable
-from tierroute.schemas.errors import MissingKeyError, TierrouteError
+from tierroute.schemas.errors import MissingColumnError, MissingKeyError, TierrouteError
 
 # Each is the function of that name in the module of that name, which is imported only when the command is used.
 _SUMMARIES = {
@@ -38,15 +39,25 @@ class _Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)
-        return name, getattr(import_module(f"{__name__}.{name}"), name) if name else None, rest
+        return name, _command(name) if name else None, rest
 
     def invoke(self, ctx: click.Context) -> Any:
         """A fault of the user's gets one line, and no stack trace."""
         try:
             return super().invoke(ctx)
         except TierrouteError as error:
-            remedy = ", or try it without one with --simulate" if isinstance(error, MissingKeyError) else ""
-            raise _Refusal(" ".join(printable(f"{error}{remedy}").splitlines())) from error
+            raise _Refusal(" ".join(printable(f"{error}{_remedy(error, ctx)}").splitlines())) from error
+
+
+def _remedy(error: TierrouteError, ctx: click.Context) -> str:
+    if isinstance(error, MissingColumnError):
+        return column_remedy(_command(str(ctx.invoked_subcommand)), error.column)
+    return ", or try it without one with --simulate" if isinstance(error, MissingKeyError) else ""
+
+
+def _command(name: str) -> click.Command:
+    command: click.Command = getattr(import_module(f"{__name__}.{name}"), name)
+    return command
 
 
 @click.group(

@@ -10,6 +10,7 @@ from tierroute.benchmarks.case import Case
 from tierroute.benchmarks.case_summary import Duplicates, duplicates, label_counts
 from tierroute.benchmarks.cases import CaseFile, read_case_file
 from tierroute.benchmarks.remarks import some_of
+from tierroute.cli.columns import column_options, named_columns
 from tierroute.cli.terminal import json_option, one_line, say, say_aside, say_json, say_table
 from tierroute.schemas.errors import InputError
 from tierroute.steps.plain import as_text
@@ -34,10 +35,7 @@ def case_options(command: F) -> F:
         multiple=True,
         help="Score this field of the output against this column. It may be repeated.",
     )(command)
-    for role, holds in reversed(_COLUMNS.items()):
-        flag = f"--{role.replace('_', '-')}-column"
-        command = click.option(flag, metavar="NAME", help=f"The column with {holds}.  [default: {role}]")(command)
-    return command
+    return column_options(_COLUMNS)(command)
 
 
 def cases_from(path: str | Path, flags: dict[str, Any]) -> list[Case]:
@@ -51,7 +49,7 @@ def cases_from(path: str | Path, flags: dict[str, Any]) -> list[Case]:
 
 
 def _columns(flags: dict[str, Any]) -> dict[str, str]:
-    columns = {role: name for role in _COLUMNS if (name := flags.pop(f"{role}_column", None)) is not None}
+    columns = named_columns(_COLUMNS, flags)
     for pair in flags.pop("expected", ()):
         field, _, column = (part.strip() for part in pair.partition("="))
         if not (field and column):

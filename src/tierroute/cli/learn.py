@@ -1,20 +1,18 @@
 """`tierroute learn`"""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from tierroute.benchmarks import learning
 from tierroute.benchmarks.thresholds import checked_limit
+from tierroute.cli.columns import column_options, named_columns
 from tierroute.cli.files_out import require_apart
 from tierroute.cli.terminal import json_option, one_line, say, say_aside, say_field, say_json
 from tierroute.cli.threshold import promise
 from tierroute.router.learned_file import LearnedModel
 from tierroute.schemas.errors import InputError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _COLUMNS = {
     "text": "the message",
@@ -22,13 +20,6 @@ _COLUMNS = {
     "group": "the group, such as a thread or a customer",
     "split": "train or test",
 }
-
-
-def _column_options(command: F) -> F:
-    for role, holds in reversed(_COLUMNS.items()):
-        explained = f"The column with {holds}.  [default: {role}]"
-        command = click.option(f"--{role}-column", role, metavar="NAME", help=explained)(command)
-    return command
 
 
 @click.command()
@@ -42,7 +33,7 @@ def _column_options(command: F) -> F:
     help="The limit on the share of its answers that are wrong, such as 0.02.",
 )
 @click.option("--out", type=click.Path(path_type=Path), required=True, metavar="MODEL", help="The file to write.")
-@_column_options
+@column_options(_COLUMNS)
 @json_option
 def learn(train: Path, test: Path | None, max_error: float, out: Path, as_json: bool, **columns: str | None) -> None:
     """Train a local classifier that answers where it is sure, for a `learned` step.
@@ -55,8 +46,7 @@ def learn(train: Path, test: Path | None, max_error: float, out: Path, as_json: 
     if not out.parent.is_dir():
         raise InputError(f"cannot write {out}: there is no folder {out.parent}")
     _require_no_other_file(out)
-    named = {role: name for role, name in columns.items() if name is not None}
-    result = learning.learn(train, test=test, max_error=max_error, columns=named)
+    result = learning.learn(train, test=test, max_error=max_error, columns=named_columns(_COLUMNS, columns))
     for warning in result.warnings:
         say_aside(warning)
     if is_usable := result.guarantee.threshold is not None:

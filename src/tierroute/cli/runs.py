@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
@@ -36,8 +36,13 @@ _AGE_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "w
 
 class _ListsByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        is_bare = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
-        return super().parse_args(ctx, ["list", *args] if is_bare else args)
+        if args and (not args[0].startswith("-") or args[0] in ctx.help_option_names):
+            return super().parse_args(ctx, args)
+        # Flags may come before the command, as in `runs --store FILE show ID`.
+        lenient: dict[str, Any] = {"resilient_parsing": True, "allow_interspersed_args": False}
+        rest = self.commands["list"].make_context("list", [*args], ctx, **lenient).args
+        flags = args[: len(args) - len(rest)]
+        return super().parse_args(ctx, [rest[0], *flags, *rest[1:]] if rest else ["list", *args])
 
 
 @click.group(cls=_ListsByDefault, commands=[approve, deny, reply, resolve, resume, fork, cost])

@@ -120,6 +120,7 @@ def from_environment() -> FastAPI:
         raise SystemExit(
             'set DESK_CALLERS to {"TOKEN": {"name": "...", "tenant": "...", "may_decide": true}}'
         ) from None
-    client = None if os.environ.get("DESK_LIVE") == "1" else Simulator(respond=stand_in).async_client()
+    is_live = os.environ.get("DESK_LIVE") == "1"
+    client = None if is_live else Simulator(respond=stand_in, keep_requests=False).async_client()
     workflow = str(files("tierroute.examples.warranty_desk") / "loop.yaml")
     return create_app(Router.from_file(workflow, client=client, store=os.environ.get("DESK_STORE", "desk.db")), callers)
