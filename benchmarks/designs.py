@@ -19,7 +19,6 @@ from tierroute.benchmarks.trial import CAP_IS_REACHED, CAPPED, Trial
 from tierroute.benchmarks.trial_connection import TrialConnection
 from tierroute.router import overview
 from tierroute.router.archive import Archive
-from tierroute.router.budgets import BATCH_CAP
 from tierroute.router.engine import Engine
 from tierroute.router.requests import ResumeRequest, RunRequest, new_run_id
 from tierroute.router.router import Router
@@ -121,10 +120,10 @@ class WorkflowDesign(Design):
         trial = observed(case, result, Archive(store).state(run_id), self._workflow)
         trial.seconds = time.perf_counter() - started + connection.replayed_seconds
         Archive(store).delete(run_id)
-        if result.subtype == "error_quota" and BATCH_CAP in result.reason:
+        if result.subtype == "error_quota" and result.cause == "batch_cap":
             trial.subtype, trial.reason = CAPPED, CAP_IS_REACHED
         elif failure := connection.failure:  # Even if an edge led on from it, the design did not get its chance.
-            trial.subtype, trial.reason = "error_api", failure
+            trial.subtype, trial.reason = "error_api", str(failure)
         if trial.subtype in (CAPPED, "error_api"):
             bench.recording.lose(_unconfirmed(result))
         return trial

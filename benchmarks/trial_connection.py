@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from tierroute.benchmarks.recording import Tape
-from tierroute.router.api_errors import KEY_IS_REFUSED, ApiFailure
+from tierroute.router.api_errors import ApiFailure
 from tierroute.router.client import Connection, OnText, Response
 from tierroute.router.clouds import Body
 from tierroute.schemas.errors import MissingKeyError, StoreError, TierrouteError
@@ -20,12 +20,12 @@ class TrialConnection(Connection):
         self._live, self._tape, self._recording, self._salt = live, tape, tape.recording, salt[:8]
         self._server = digest(live.address)
         self._fatal: TierrouteError | None = None
-        self._failures: dict[str, str] = {}
+        self._failures: dict[str, ApiFailure] = {}
         self._given_up: list[str] = []
         self.replayed_seconds = 0.0
 
     @property
-    def failure(self) -> str | None:
+    def failure(self) -> ApiFailure | None:
         """Why a request was never answered, if one was not."""
         return next(iter(self._failures.values()), None)
 
@@ -35,7 +35,7 @@ class TrialConnection(Connection):
             self._recording.put(key, {"timed_out": True})
         if self._fatal:
             raise self._fatal
-        if self.failure and KEY_IS_REFUSED in self.failure and not self._recording.replays:
+        if self.failure and self.failure.cause == "key_refused" and not self._recording.replays:
             raise MissingKeyError(f"the comparison is stopped, as {self.failure}; set a valid key")
 
     async def open(self) -> None:
@@ -59,7 +59,7 @@ class TrialConnection(Connection):
             if failure.window_is_full:  # That is the design's own doing, and it may get over it.
                 self._tape.advance(key)
             else:
-                self._failures[which] = str(failure)
+                self._failures[which] = failure
             raise
         self._failures.pop(which, None)
         self._tape.advance(key)

@@ -8,12 +8,12 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tierroute.schemas.errors import describe
+from tierroute.schemas.results import ErrorCause
 
 if TYPE_CHECKING:
     from anthropic import APIStatusError
 
 SIMULATED_HEADER = "tierroute-simulated"
-KEY_IS_REFUSED = "the API answered 401"
 
 _PASSING_STREAM_ERRORS = {
     *("overloaded_error", "api_error", "rate_limit_error", "timeout_error"),
@@ -45,6 +45,7 @@ class ApiFailure(Exception):
         retryable: bool,
         maybe_billed: bool,
         status: int | None = None,
+        cause: ErrorCause | None = None,
         retry_after: float | None = None,
         simulated: bool = False,
         window_is_full: bool = False,
@@ -54,6 +55,7 @@ class ApiFailure(Exception):
         self.retryable = retryable
         self.maybe_billed = maybe_billed
         self.status = status
+        self.cause = cause
         self.retry_after = retry_after
         self.simulated = simulated
         self.window_is_full = window_is_full
@@ -72,16 +74,22 @@ def failure_of(error: Exception) -> ApiFailure:
         reason = "the async client's connections belong to another event loop; give the router a sync client, or none"
         return ApiFailure(reason, retryable=False, maybe_billed=True)
     if isinstance(error, anthropic.APIConnectionError | httpx2.TransportError):
-        cause = error.__cause__ or error
-        never_connected = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)
-        never_sent = never_connected or _is_about_credentials(cause)
-        what = "could not reach the API" if never_sent else "the connection to the API broke"
-        return ApiFailure(f"{what}: {describe(cause)}", retryable=True, maybe_billed=not never_sent)
+        return _connection_failure(error.__cause__ or error)
     if type(error).__module__ == "botocore.eventstream":
         return ApiFailure(f"the stream was damaged: {describe(error)}", retryable=True, maybe_billed=True)
     never_sent = isinstance(error, anthropic.CredentialsError) or _is_about_credentials(error)
     reason = f"the request failed: {describe(error)}{_install_hint(error)}"
     return ApiFailure(reason, retryable=False, maybe_billed=not never_sent)
+
+
+def _connection_failure(error: BaseException) -> ApiFailure:
+    import httpx2
+
+    never_connected = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout)
+    if never_connected or _is_about_credentials(error):
+        reason = f"could not reach the API: {describe(error)}"
+        return ApiFailure(reason, retryable=True, maybe_billed=False, cause="unreachable")
+    return ApiFailure(f"the connection to the API broke: {describe(error)}", retryable=True, maybe_billed=True)
 
 
 def _is_about_credentials(error: BaseException) -> bool:
@@ -112,6 +120,7 @@ def _status_failure(error: "APIStatusError") -> ApiFailure:
         retryable=not window_is_full and _is_passing(error, complaint),
         maybe_billed=in_mid_stream or status in _MODEL_MAY_HAVE_RUN,
         status=status,
+        cause="key_refused" if status == 401 else None,
         retry_after=None if in_mid_stream else _retry_after(headers),  # On a 200 that header is about something else.
         simulated=SIMULATED_HEADER in headers,
         window_is_full=window_is_full,

@@ -81,7 +81,7 @@ class Budgets:
             owner = BATCH_CAP if is_cap else f"quota {held.quota.name!r}"
             period = "" if held.quota.per == "total" else f" this {held.quota.per}"
             reason = f"the next call could take {dollars(least)}, and {owner} has {left} left{period}"
-            failure = StepFailed("error_quota", reason, retryable=True)
+            failure = StepFailed("error_quota", reason, cause="batch_cap" if is_cap else None, retryable=True)
             raise Halt(failure) if is_cap else failure
         return held
 

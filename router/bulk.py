@@ -11,7 +11,6 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple, TypedDict
 
-from tierroute.router.api_errors import KEY_IS_REFUSED
 from tierroute.router.archive import Archive, valid_name, valid_tenant
 from tierroute.router.batch_ids import RunIds
 from tierroute.router.budgets import BATCH_CAP
@@ -182,9 +181,9 @@ class Batch:
         if self._is_capped:
             return await self._without_running(request)
         result = await self._engine.start(request, cap=self._cap)
-        if result.subtype == "error_quota" and BATCH_CAP in result.reason:
+        if isinstance(result, Failure) and result.cause == "batch_cap":
             self._is_capped = True
-        if result.subtype == "error_api" and KEY_IS_REFUSED in result.reason:
+        if isinstance(result, Failure) and result.cause == "key_refused":
             raise MissingKeyError(f"the batch is stopped, as {result.reason}; set a valid key and run it again")
         return result
 
@@ -199,7 +198,8 @@ class Batch:
                 return stored
             so_far = stored
         reason = f"{BATCH_CAP} is reached; run the batch again with a higher one"
-        return self._failure(header.run_id, "error_quota", reason, retryable=True, so_far=so_far)
+        failure = self._failure(header.run_id, "error_quota", reason, retryable=True, so_far=so_far)
+        return failure.model_copy(update={"cause": "batch_cap"})
 
     def _failure(
         self, run_id: str, subtype: ErrorSubtype, reason: str, *, retryable: bool, so_far: Failure | None = None

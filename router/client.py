@@ -118,7 +118,7 @@ class Connection:
         try:
             response = await self._with_format_fallback(self._count, self._platform.for_counting(prompt))
         except ApiFailure as failure:
-            if failure.retryable or failure.status == 401:
+            if failure.retryable or failure.cause == "key_refused":
                 raise
             return None
         match response.message:

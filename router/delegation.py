@@ -79,7 +79,7 @@ def _pass_on_failure(state: RunState, name: str) -> None:
     if (cause := state.barred_by or error) and (cause.subtype == "error_refusal" or _has_overshot(state)):
         raise StepFailed(cause.subtype, f"in {name}: {cause.reason}", bars_models=True)
     if error and error.retryable:
-        raise StepFailed(error.subtype, f"in {name}: {error.reason}", retryable=True)
+        raise StepFailed(error.subtype, f"in {name}: {error.reason}", cause=error.cause, retryable=True)
     if error:
         dropped = "; the calls that it had held were dropped" if state.proposals else ""
         raise ToolError(f"{name} ended with {error.subtype}: {error.reason}{dropped}")

@@ -9,7 +9,6 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from tierroute.router.answers import expiries, new_answers
-from tierroute.router.api_errors import KEY_IS_REFUSED
 from tierroute.router.archive import Archive
 from tierroute.router.changes import require_same
 from tierroute.router.client import Connection
@@ -230,7 +229,7 @@ def _is_at_rest(state: RunState) -> bool:
 def _has_work(state: RunState, answers: list[Entry]) -> bool:
     assert state.stopped is not None
     if error := state.stopped.error:  # A refused key says nothing of the run, and may have been replaced since.
-        return error.retryable or (error.subtype == "error_api" and KEY_IS_REFUSED in error.reason)
+        return error.retryable or error.cause == "key_refused"
     return bool(state.stopped.pending and (answers or expiries(state)))
 
 

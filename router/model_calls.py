@@ -80,7 +80,7 @@ class ModelCalls:
                 raise WindowFull(str(failure)) from None
             late = failure.retry_after and self._is_too_late(failure.retry_after)
             why = f"; it asks for a wait of {failure.retry_after:.0f} seconds, past the deadline" if late else ""
-            raise StepFailed("error_api", f"{failure}{why}", retryable=failure.retryable) from None
+            raise StepFailed("error_api", f"{failure}{why}", cause=failure.cause, retryable=failure.retryable) from None
 
     async def _call_with_retries(self, turn: int, room: Room) -> None:
         """A plain loop, since a retry library's bookkeeping would be paid for on every call that never fails."""

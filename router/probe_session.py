@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from tierroute.router.api_errors import KEY_IS_REFUSED
 from tierroute.router.client import Connection, Response
 from tierroute.router.memory_store import MemoryStore
 from tierroute.router.router import Router
@@ -15,8 +14,6 @@ from tierroute.schemas.journal import CallAnswered, CallReserved
 from tierroute.schemas.limits import Quota
 from tierroute.schemas.results import Failure, Result
 from tierroute.steps.step import Step
-
-_NO_USE_GOING_ON = (KEY_IS_REFUSED, "could not reach the API")
 
 
 class Skip(Exception):
@@ -109,7 +106,7 @@ class ProbeSession:
         self.cost_usd += run.result.cost_usd
         self.simulated |= run.result.simulated
         if isinstance(run.result, Failure):
-            self._is_cut_off = run.result.reason.startswith(_NO_USE_GOING_ON)
+            self._is_cut_off = run.result.cause in ("key_refused", "unreachable")
             if run.result.subtype == "error_quota":
                 self.reached_cap = True
                 raise Skip(f"the cap has no room: {run.result.reason}")

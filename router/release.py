@@ -24,7 +24,7 @@ async def release(root: Scope, delegate: Delegate) -> StepError | None:
             return _error(held, f"was not made: {error}", retryable=True)
         if (outcome := held.outcome) and held.status != "released":
             message = result_data(outcome)["message"]
-            is_known = outcome.no_effect and "may have taken effect" not in message
+            is_known = outcome.no_effect and not outcome.blocked_by_doubt
             return _error(held, f"{'was not made' if is_known else 'failed, and may have taken effect'}: {message}")
     return None
 

@@ -129,6 +129,7 @@ class Run:
             subtype=failure.subtype,
             reason=sendable(failure.reason),
             step=self._state.visit.step,
+            cause=failure.cause,
             stop_reason=reply.stop_reason if reply else None,
             stop_details=reply.stop_details if reply else None,
             retryable=failure.retryable,

@@ -12,7 +12,7 @@ from tierroute.router.gate import Gate, Held
 from tierroute.router.scope import Scope
 from tierroute.router.subagent import Subagent
 from tierroute.router.threads import call_user_code
-from tierroute.router.tool_results import ToolResult, failure
+from tierroute.router.tool_results import MayRepeat, ToolResult, failure
 from tierroute.schemas.errors import ToolError, describe
 from tierroute.schemas.journal import ToolFinished, WriteStarted
 from tierroute.schemas.results import Pending, ToolCall
@@ -168,9 +168,9 @@ class ToolCalls:
         if (finished := earlier.finished) is None:
             if doubts := self._state.open_doubts:
                 raise Pause(doubts)
-            raise ToolError("not run again, as an earlier call with these arguments may have taken effect")
+            raise MayRepeat("not run again, as an earlier call with these arguments may have taken effect")
         if finished.error:
-            raise ToolError(f"not run again, as it may have taken effect before: {result_data(finished)['message']}")
+            raise MayRepeat(f"not run again, as it may have taken effect before: {result_data(finished)['message']}")
         facts = finished.facts if earlier.started.key in self._state.root.relatives_writes else {}
         self._scope.record(
             replace(finished, step="", turn=self._turn, call=gate.check.call, facts=facts, repeats=earlier.started.key)

@@ -15,6 +15,10 @@ from tierroute.steps.tools import MAX_RESULT_BYTES, Tool
 from tierroute.steps.trimming import chosen, clipped
 
 
+class MayRepeat(ToolError):
+    """The call is not run, because an earlier one with the same arguments may have taken effect."""
+
+
 class _Withheld(Exception):
     """A hook that may be there to redact the result did not get through it, so nobody gets to see it."""
 
@@ -30,6 +34,7 @@ def failure(
         error=error.kind,
         no_effect=no_effect,
         denied_by=error.by if isinstance(error, Denied) else None,
+        blocked_by_doubt=isinstance(error, MayRepeat),
     )
 
 

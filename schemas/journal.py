@@ -284,6 +284,8 @@ class ToolFinished(_Stamped):
     withheld: bool = False
     """The tool succeeded, and `error` is there because a hook kept its result back."""
     facts: dict[str, Any] = field(default_factory=dict)
+    blocked_by_doubt: bool = False
+    """It did not run, because an earlier call with the same arguments may have taken effect."""
     repeats: str | None = None
     """The key of the earlier write whose result this is, if the call did not run."""
     held: ToolCall | None = None

@@ -28,6 +28,7 @@ ErrorSubtype = Literal[
     "error_api",
     "error_during_execution",
 ]
+ErrorCause = Literal["key_refused", "unreachable", "batch_cap"]
 LIMIT_SUBTYPES = ("error_max_turns", "error_max_budget_usd", "error_max_budget_tokens", "error_timeout")
 
 
@@ -158,11 +159,15 @@ class Pending(Value):
 
 
 class StepError(Value):
-    """Why a step failed. `stop_details` holds what the API said about a refusal."""
+    """Why a step failed. `stop_details` holds what the API said about a refusal.
+
+    `reason` is for people, and its wording may change. `cause` is set where the next run would fail in the same way.
+    """
 
     subtype: ErrorSubtype
     reason: str
     step: str
+    cause: ErrorCause | None = None
     stop_reason: str | None = None
     stop_details: dict[str, Any] | None = None
     retryable: bool = False

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tierroute.schemas.results import ErrorSubtype, Judgement, Pending
+from tierroute.schemas.results import ErrorCause, ErrorSubtype, Judgement, Pending
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class StepFailed(Exception):
         subtype: ErrorSubtype,
         reason: str,
         *,
+        cause: ErrorCause | None = None,
         retryable: bool = False,
         bars_models: bool = False,
         agent: int | None = None,
@@ -45,6 +46,7 @@ class StepFailed(Exception):
         super().__init__(reason)
         self.subtype = subtype
         self.reason = reason
+        self.cause = cause
         self.retryable = retryable
         self.agent = agent
         self.bars_models = bars_models

@@ -166,6 +166,13 @@ def test_a_refused_key_ends_the_batch_before_it_fails_every_item():
     assert subtypes(router.map(TEXTS, batch_id="b"))[1:] == ["success"] * 11
 
 
+def test_a_reason_that_only_quotes_a_refused_key_or_the_cap_stops_nothing():
+    quoting = Fault.status(400, message="the API answered 401; the cap on the batch is reached")
+    router = Router(Prompt("echo"), client=Simulator(quoting, respond=lambda request: "hi").async_client())
+    first, *rest = router.map(TEXTS, batch_id="b", concurrency=1)
+    assert (first.subtype, first.cause, subtypes(rest)) == ("error_api", None, ["success"] * 11)
+
+
 def test_items_read_before_their_source_fails_still_get_results():
     def items():
         yield from TEXTS[:3]

@@ -76,6 +76,7 @@ def test_a_request_that_never_left_costs_nothing():
         result = Router(Prompt("p"), client=client).run("hello")
     assert (result.subtype, result.cost_usd) == ("error_api", 0)
     assert "could not reach the API" in result.reason
+    assert result.cause == "unreachable"
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,9 @@ def test_a_denied_release_stops_the_rest(shop, store):
     assert desk.resume("r", approve=[pending.id], budget=Budget(usd=9)) == result
 
 
-@pytest.mark.parametrize("error", [ToolError("no funds"), RuntimeError("no funds")])
+@pytest.mark.parametrize(
+    "error", [ToolError("no funds"), ToolError("no funds, so nothing may have taken effect"), RuntimeError("no funds")]
+)
 def test_a_failed_release_stops_the_rest_and_leaves_the_earlier_ones(shop, error):
     @tool(writes=True)
     def pay() -> None:
@@ -154,7 +156,7 @@ def test_a_failed_release_stops_the_rest_and_leaves_the_earlier_ones(shop, error
     calls, rules = Reply(refunding("A1"), ToolUse("pay"), refunding("A2")), Permissions(hold=["*"], allow=["*"])
     result = scripted(agent([pay, *shop.tools]), calls, "Paid.", permissions=rules)[0].run("hello")
     assert (result.subtype, statuses(result)) == ("error_tool", ["released", "failed", "voided"])
-    assert ("may have taken effect" in result.reason) == isinstance(error, RuntimeError)
+    assert ("failed, and may have taken effect" in result.reason) == isinstance(error, RuntimeError)
     assert ("no funds" in result.reason, refunded(shop)) == (True, ["A1"])
 
 
@@ -276,3 +278,14 @@ def test_an_edit_at_the_release_is_flagged(shop):
     desk, _ = scripted(agent(shop.tools), refunding(amount=200), "Refunded $200.", permissions=NEEDS_APPROVAL)
     [pending] = desk.run("hello", run_id="r").pending
     assert desk.resume("r", answers=[Answer(pending.id, approve=True, arguments={"amount": 5})]).proposals[0].edited
+
+
+def test_a_release_is_not_called_unmade_if_the_same_call_has_raised_since_it_was_held():
+    @tool(writes=True)
+    def pay() -> None:
+        raise RuntimeError("the line dropped")
+
+    holding = Loop("first", tools=[pay], permissions=Permissions(hold=["pay"]), next="second")
+    script = [ToolUse("pay"), "Proposed.", ToolUse("pay"), "Tried."]
+    desk, _ = scripted([holding, Loop("second", tools=[pay])], *script, permissions=Permissions(allow=["pay"]))
+    assert "pay failed, and may have taken effect: not run again" in desk.run("hello").reason
