@@ -1,6 +1,6 @@
 """The client's CPU time per turn of one tool loop, for tierroute and its peers, against one server on loopback.
 
-    python perf/overhead.py [--turns 5 50 200] [--rounds 21] [--stream] [--only tierroute sqlite]
+    python perf/overhead.py [--turns 5 50 200] [--rounds 41] [--stream] [--only tierroute sqlite]
 
 In each round every contender has a go, in a new order. A ratio is the median of the rounds' own ratios to the
 hand-written loop, so a slow spell of the machine falls on both sides of it.
@@ -97,7 +97,7 @@ async def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--turns", type=int, nargs="+", default=[5, 50, 200], help="model calls in a run")
-    parser.add_argument("--rounds", type=int, default=21, choices=range(2, 100), metavar="2..99")
+    parser.add_argument("--rounds", type=int, default=41, choices=range(2, 100), metavar="2..99")
     parser.add_argument("--stream", action="store_true")
     parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="these, beside the hand-written loop")
     asyncio.run(main(parser.parse_args()))
