@@ -90,7 +90,8 @@ class WorkflowDesign(Design):
 
     def warnings(self) -> Iterator[str]:
         if names := stubbed_writes(self._workflow):
-            yield f"with no sandbox for {', '.join(names)}, calls were not made and got a made-up result."
+            remedy = "To have them made, name the tools in the design's `sandbox`."
+            yield f"with no sandbox for {', '.join(names)}, calls were not made and got a made-up result. {remedy}"
 
     async def attempt(self, case: Case, repeat: int, bench: Bench) -> Trial:
         tape = bench.recording.tape(self.name, case.id, repeat)

@@ -35,6 +35,7 @@ from tierroute.schemas.journal import Entry, RunResumed, RunStarted
 from tierroute.schemas.limits import Quota
 from tierroute.schemas.results import LIMIT_SUBTYPES, Result
 from tierroute.schemas.spec import suggest
+from tierroute.steps.outcomes import is_worth_another_try
 from tierroute.steps.state import RunState
 
 T = TypeVar("T")
@@ -228,8 +229,8 @@ def _is_at_rest(state: RunState) -> bool:
 
 def _has_work(state: RunState, answers: list[Entry]) -> bool:
     assert state.stopped is not None
-    if error := state.stopped.error:  # A refused key says nothing of the run, and may have been replaced since.
-        return error.retryable or error.cause == "key_refused"
+    if error := state.stopped.error:
+        return is_worth_another_try(error)
     return bool(state.stopped.pending and (answers or expiries(state)))
 
 

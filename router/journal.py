@@ -1,5 +1,6 @@
 """Writes a run's journal, keeping its state and its store in step."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -43,9 +44,15 @@ class Journal:
 
     async def commit(self) -> None:
         """Returns only if the store has every entry, and the run is still this worker's."""
-        if fresh := self.state.entries[self._stored :]:
-            self._stored += len(fresh)  # First, since the append goes through even if this task is cancelled.
-            await self.tenure.append(fresh, info_of(self.state))
+        try:
+            if fresh := self.state.entries[self._stored :]:
+                self._stored += len(fresh)  # First, since the append goes through even if this task is cancelled.
+                await self.tenure.append(fresh, info_of(self.state))
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # A signal handler can exit anywhere, and a later commit would leave a gap.
+            self.tenure.fail(error)
+            raise
         self.tenure.require()
 
 

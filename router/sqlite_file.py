@@ -19,6 +19,9 @@ from tierroute.schemas.errors import StoreError
 APPLICATION_ID = int.from_bytes(b"tier")
 LOCK_WAIT_SECONDS = 30
 _LOG_WAIT_MILLISECONDS = 100
+_LOG_BYTES_KEPT = 8_000_000
+_MOST_AT_ONCE_IN_A_ROW = 100
+"""Only a commit that may wait can move the log into the file."""
 
 # A file's format is the number of these that it has had. One that is released never changes: add the next.
 MIGRATIONS: Sequence[Sequence[str]] = [
@@ -45,13 +48,14 @@ MIGRATIONS: Sequence[Sequence[str]] = [
 ]
 
 _FAULTS = (sqlite3.Error, OSError, InvalidOperation)
+_LOCKED = f"has been locked by another process or thread for {LOCK_WAIT_SECONDS} seconds"
 _UNUSABLE = "cannot be used"
 _CAUSES = {
     sqlite3.SQLITE_FULL: "cannot grow, as its disk is full",
     sqlite3.SQLITE_IOERR: "cannot be read or written; its disk may be full",
     sqlite3.SQLITE_CORRUPT: "is damaged",
     sqlite3.SQLITE_NOTADB: "is damaged, or is not a store",
-    sqlite3.SQLITE_BUSY: f"has been locked by another process for {LOCK_WAIT_SECONDS} seconds",
+    sqlite3.SQLITE_BUSY: _LOCKED,
     sqlite3.SQLITE_READONLY: "is read-only",
     sqlite3.SQLITE_CANTOPEN: "cannot be opened; it must be a file, in a directory that this user can write to",
 }
@@ -72,7 +76,7 @@ _PACE_PRAGMAS = ("synchronous", "busy_timeout", "wal_autocheckpoint")
 
 
 class WouldWait(Exception):
-    """Nothing was done, since another thread or process is in the way."""
+    """Nothing was done, since it could not be done at once."""
 
 
 class SqliteFile:
@@ -82,6 +86,7 @@ class SqliteFile:
         self.path = path
         self._open: sqlite3.Connection | None = None
         self._pace: Pace | None = None
+        self._at_once_in_a_row = 0
         self._lock = threading.RLock()
         _FORKS.watch(self)
         try:
@@ -94,9 +99,11 @@ class SqliteFile:
 
     @contextmanager
     def transaction(self, *, writes: bool, pace: Pace = Pace.SYNCED) -> Iterator[sqlite3.Connection]:
-        if not self._lock.acquire(blocking=pace is not Pace.AT_ONCE):
-            raise WouldWait
+        if not self._lock.acquire(timeout=0 if pace is Pace.AT_ONCE else LOCK_WAIT_SECONDS):
+            raise WouldWait if pace is Pace.AT_ONCE else StoreError(f"the store {self.path} {_LOCKED}")
         try:
+            if writes:
+                self._count_commit(pace)
             with self._connection(pace) as connection:
                 connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 if self._format(connection) > len(MIGRATIONS):  # A newer release can upgrade it at any time.
@@ -129,6 +136,11 @@ class SqliteFile:
             connection.execute(f"PRAGMA busy_timeout = {_LOG_WAIT_MILLISECONDS}")
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
+    def _count_commit(self, pace: Pace) -> None:
+        self._at_once_in_a_row = self._at_once_in_a_row + 1 if pace is Pace.AT_ONCE else 0
+        if self._at_once_in_a_row > _MOST_AT_ONCE_IN_A_ROW:
+            raise WouldWait
+
     def _connection(self, pace: Pace = Pace.SYNCED) -> sqlite3.Connection:
         """Only for whoever holds the lock."""
         if self._open is None and pace is Pace.AT_ONCE:
@@ -147,6 +159,7 @@ class SqliteFile:
         )
         connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the drive's cache.
         connection.execute("PRAGMA secure_delete = ON")
+        connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES_KEPT}")
         return connection
 
     def _create_privately(self) -> None:

@@ -12,7 +12,7 @@ from tierroute.router.sqlite_file import Pace, SqliteFile, WouldWait
 from tierroute.router.store import Balance, BalanceKey, Exhausted, Lease, busy, grant, lost
 from tierroute.router.store_json import info_to_json
 from tierroute.router.store_rows import checked_entries, entry_rows, listed_runs
-from tierroute.schemas.journal import AnswerGiven, Entry, WriteStarted
+from tierroute.schemas.journal import AnswerGiven, Entry, RunResumed, RunStarted, WriteStarted
 from tierroute.schemas.limits import Quota
 from tierroute.schemas.runs import RunInfo, RunQuery
 
@@ -23,6 +23,7 @@ _BY_SUBTYPE = {
 }
 _IS_BALANCE = "quota = ? AND period = ? AND tenant = ?"
 _MOST_CHARACTERS_AT_ONCE = 256_000
+_CANNOT_BE_REDONE = (RunStarted, RunResumed, AnswerGiven, WriteStarted)
 
 
 class SqliteStore:
@@ -30,7 +31,7 @@ class SqliteStore:
 
     Args:
         always_sync: Wait for the disk at every commit, so that not even a power cut loses the record of a model call.
-            Without it, only writes, people's answers, quotas and results wait.
+            Without it, only messages, people's answers, writes, quotas and results wait.
 
     Raises:
         StoreError: The file is damaged, is another program's, or has the format of a newer release.
@@ -46,7 +47,7 @@ class SqliteStore:
         self._file.close()
 
     def claim(self, lease: Lease) -> None:
-        with self._file.transaction(writes=True) as db:
+        with self._file.transaction(writes=True, pace=Pace.UNSYNCED) as db:  # No worker outlasts a power cut.
             now = time.time()
             if db.execute("SELECT 1 FROM leases WHERE run_id = ? AND expires_at > ?", (lease.run_id, now)).fetchone():
                 raise busy(lease.run_id)
@@ -120,9 +121,8 @@ class SqliteStore:
             _settle(db, lease.token, usd)
 
     def _must_sync(self, entries: Sequence[Entry], info: RunInfo) -> bool:
-        """The rest a resume can do again."""
-        is_final = info.subtype != "running" or any(isinstance(each, WriteStarted | AnswerGiven) for each in entries)
-        return is_final or self._always_sync
+        has_stopped = info.subtype != "running"
+        return self._always_sync or has_stopped or any(isinstance(entry, _CANNOT_BE_REDONE) for entry in entries)
 
     def _append(self, lease: Lease, entries: Sequence[Entry], info: RunInfo, pace: Pace) -> None:
         rows = [(lease.run_id, *row) for row in entry_rows(entries)]

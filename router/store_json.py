@@ -24,7 +24,7 @@ def entry_from_json(text: str | bytes) -> Entry:
 
 def info_to_json(info: RunInfo) -> str:
     """Unlike the model's own JSON, it keeps the cost exact."""
-    return _dumped(to_json, vars(info))
+    return _dumped(to_json, vars(info) | {"cost_usd": str(info.cost_usd)})
 
 
 def info_from_json(text: str | bytes) -> RunInfo:

@@ -22,10 +22,13 @@ def checked_entries(rows: Sequence[tuple[int, bytes]], count: int, run_id: str, 
     if any(crc32 != zlib.crc32(line) for crc32, line in rows):
         raise damaged(store, f"an entry of run {run_id!r} is not as it was written")
     try:
-        return [entry_from_json(line) for _, line in rows]
+        entries = [entry_from_json(line) for _, line in rows]
     except ValueError as error:
         what = f"run {run_id!r} in the store {store} has an entry that this tierroute cannot read"
         raise StoreError(f"{what}; a newer release may have written it") from error
+    if any(entry.position != position for position, entry in enumerate(entries)):
+        raise damaged(store, f"run {run_id!r} has a gap in its entries")
+    return entries
 
 
 def listed_runs(rows: Sequence[tuple[str, bool]], *, store: object) -> list[RunInfo]:

@@ -31,7 +31,7 @@ class Tenure:
         self.lease = lease
         self.renew_at = math.inf
         self._expires_at: float | None = None
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
         self._partner: Tenure | None = None
 
     def require(self) -> None:
@@ -63,12 +63,11 @@ class Tenure:
 
     async def append(self, entries: Sequence[Entry], info: RunInfo) -> None:
         self.require()
-        try:
-            if not appended_at_once(self.store, self.lease, entries, info):
-                await in_store(self.store, self.store.append, self.lease, entries, info)
-        except Exception as error:
-            self._failure = error
-            raise
+        if not appended_at_once(self.store, self.lease, entries, info):
+            await self.call(self.store.append, entries, info)
+
+    def fail(self, error: BaseException) -> None:
+        self._failure = error
 
     def claim(self) -> None:
         self._extend(self.store.claim)

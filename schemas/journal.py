@@ -10,7 +10,7 @@ from decimal import Decimal
 from functools import cache
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, PlainSerializer, TypeAdapter
 
 from tierroute.schemas.errors import ToolErrorKind
 from tierroute.schemas.limits import Budget
@@ -20,6 +20,8 @@ from tierroute.schemas.results import Denier, Judgement, Pending, StepError, Too
 
 Decision = Literal["allow", "ask", "defer", "deny"]
 Trigger = Literal["budget", "window"]
+_Usd = Annotated[Decimal, PlainSerializer(Decimal.__str__, return_type=str, when_used="json")]
+"""Left to itself, pydantic writes "<unprintable Decimal object>" if a signal handler raises just then."""
 
 
 def _new_seed() -> str:
@@ -186,7 +188,7 @@ class CallReserved(_Stamped):
     model: str
     input_tokens: int
     max_tokens: int
-    usd: Decimal
+    usd: _Usd
     for_summary: bool = False
 
 
@@ -199,7 +201,7 @@ class CallAnswered(_Stamped):
     stop_details: dict[str, Any] | None
     container: str | None
     usage: Usage
-    usd: Decimal
+    usd: _Usd
     simulated: bool
 
 

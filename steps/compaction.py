@@ -168,4 +168,4 @@ class Compactor:
         if entry.trigger == "window" or sum(bool(each.failure) for each in recent) == MAX_FAILURES_IN_A_ROW:
             limit = "the context window" if entry.trigger == "window" else "context_tokens"
             reason = f"the conversation has outgrown {limit}, and cannot be summarized: {failure.reason}"
-            raise StepFailed("error_truncated", reason, retryable=failure.retryable)
+            raise StepFailed("error_truncated", reason, cause=failure.cause, retryable=failure.retryable)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tierroute.schemas.results import ErrorCause, ErrorSubtype, Judgement, Pending
+from tierroute.schemas.results import ErrorCause, ErrorSubtype, Judgement, Pending, StepError
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,11 @@ class StepFailed(Exception):
         self.retryable = retryable
         self.agent = agent
         self.bars_models = bars_models
+
+
+def is_worth_another_try(error: StepError) -> bool:
+    """A refused key says nothing of the run, and may have been replaced since."""
+    return error.retryable or error.cause == "key_refused"
 
 
 class WindowFull(StepFailed):

@@ -16,6 +16,7 @@ from tierroute.steps.conversation import Conversation
 from tierroute.steps.facts import Facts
 from tierroute.steps.metering import Spend
 from tierroute.steps.notes import disarm, is_note
+from tierroute.steps.outcomes import is_worth_another_try
 from tierroute.steps.plain import byte_size, digest, joined_text
 from tierroute.steps.proposals import HeldWrite, voids_proposals
 from tierroute.steps.records import Attempt, Visit, WriteRecord
@@ -182,7 +183,7 @@ class RunState:
     def _on_run_stopped(self, entry: journal.RunStopped) -> None:
         self.stopped = entry
         self.asked.update({item.id: item for item in entry.pending})
-        if entry.agent and entry.error and not entry.error.retryable:  # Its caller goes on without it.
+        if entry.agent and entry.error and not is_worth_another_try(entry.error):  # Its caller goes on without it.
             self._void_proposals(None)
 
     def _on_answer_given(self, entry: journal.AnswerGiven) -> None:

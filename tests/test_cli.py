@@ -212,12 +212,20 @@ def test_a_missing_column_is_told_with_the_flag_that_names_it(command):
     assert "name yours with --text-column" in tierroute(*command.split()).stderr
 
 
+def test_a_column_that_was_named_and_is_missing_points_to_no_other_flag():
+    Path("rows.csv").write_text("text\nhello\n")
+    refusal = tierroute("cases", "rows.csv", "--text-column=id").stderr
+    assert ("no column 'id'" in refusal, "--id-column" in refusal) == (True, False)
+
+
 def test_the_flags_of_runs_may_come_before_its_command():
     tierroute("run", "flow.yaml", "hello", "--simulate", "--run-id", "r", "--store", "show", "--tenant", "cost")
     flags = ["--store", "show", "--tenant=cost", "--json"]
     assert json.loads(tierroute("runs", *flags, "show", "r").stdout)["run_id"] == "r"
     assert [run["run_id"] for run in json.loads(tierroute("runs", *flags).stdout)["runs"]] == ["r"]
-    assert "runs list --help" in tierroute("runs", "--stor", "show").stderr
+    assert json.loads(tierroute("runs", "--full", *flags, "show", "r").stdout)["run_id"] == "r"
+    assert json.loads(tierroute("runs", *flags, "--by", "model", "cost").stdout)["by"] == ["model"]
+    assert "runs list --help" in tierroute("runs", "--stor", "x").stderr
 
 
 @pytest.mark.parametrize(

@@ -219,6 +219,7 @@ def test_the_files_are_private_whatever_the_umask(path, is_there):
     [
         "DELETE FROM entries WHERE run_id = 'paused' AND position = 2",
         "UPDATE entries SET entry = replace(entry, 'A1', 'A2')",
+        "UPDATE entries SET position = 1000 WHERE run_id = 'paused' AND position = 2",
         "UPDATE runs SET info = '{'",
         "UPDATE spend SET usd = 'x'",
     ],

@@ -473,3 +473,12 @@ def test_a_caller_can_deny_its_subagents_server_tool():
     searcher = clerk(work([{"type": "web_search_20250305", "name": "web_search"}]))
     desk, sim = scripted(agent([searcher]), DELEGATE, "Nothing.", "Done.", permissions=Permissions(deny=["web_search"]))
     assert (desk.run("hello").unwrap(), sim.requests[1].tools) == ("Done.", [])
+
+
+def test_a_refused_key_stops_the_caller_and_a_resume_goes_on_inside_with_its_held_write(shop):
+    rules = Permissions(hold=["refund"], allow=["refund"])
+    script = DELEGATE, REFUND, Fault.status(401), "Settled.", "Done."
+    desk, sim = scripted(agent([clerk(work(shop.tools), permissions=rules)]), *script, permissions=rules)
+    failed = desk.run("hello")
+    assert (failed.subtype, failed.cause, shop.calls) == ("error_api", "key_refused", [])
+    assert (desk.resume(failed.run_id).output, told(sim).text, shop.calls) == ("Done.", "Settled.", [("refund", "A1")])

@@ -6,12 +6,14 @@ import sqlite3
 import threading
 from contextlib import closing
 from functools import partial
+from itertools import count
 
 import pytest
 from crash_desk import RUN_ID, WRITES, Desk
 from support import agent, refunding, scripted
 
-from tierroute import Function, Permissions, Router, SqliteStore, tool
+from tierroute import Edge, Function, Permissions, Router, SqliteStore, tool
+from tierroute.router import sqlite_store
 from tierroute.testing import ToolUse
 
 FULL = 2
@@ -125,6 +127,10 @@ def test_model_calls_outlast_a_power_cut_with_always_sync(disk, tmp_path, always
     assert kinds_on_disk_during_second_read(disk, tmp_path, always_sync=always_sync).count("call_answered") == calls
 
 
+def test_a_runs_message_outlasts_a_power_cut(disk, tmp_path):
+    assert kinds_on_disk_during_second_read(disk, tmp_path)[0] == "run_started"
+
+
 def test_a_persons_answer_outlasts_a_power_cut(disk, tmp_path):
     assert kinds_on_disk_during_second_read(disk, tmp_path, Permissions(ask=["look"])).count("answer_given") == 2
 
@@ -137,12 +143,14 @@ def test_no_commit_on_the_event_loop_waits_for_the_disk(disk, tmp_path, shop):
 
 
 def test_a_long_entry_is_stored_from_a_thread(disk, tmp_path):
-    steps = [Function("first", lambda _: "ok", next="second"), Function("second", lambda _: "ok")]
-    router = Router(*steps, store=tmp_path / "runs.db")
-
-    def commits_on_the_loop(message):
+    def commits_on_the_loop(output):
+        steps = [
+            Function("a", lambda _: "", next="b"),
+            Function("b", lambda _: output, next="c"),
+            Function("c", lambda _: ""),
+        ]
         disk.commits.clear()
-        assert asyncio.run(router.arun(message)).subtype == "success"
+        assert asyncio.run(Router(*steps, store=tmp_path / "runs.db").arun("Help.")).subtype == "success"
         return sum(thread is threading.current_thread() for thread, _ in disk.commits)
 
     assert (commits_on_the_loop("short"), commits_on_the_loop("long " * 60_000)) == (1, 0)
@@ -172,3 +180,30 @@ def test_a_locked_store_does_not_stop_the_event_loop(tmp_path, rival):
 
     assert (result.unwrap(), unlocked_by_the_loop) == ("Done.", [True])
     assert router.get(result.run_id) == result
+
+
+def test_the_log_is_moved_into_the_file_though_a_run_never_syncs(tmp_path):
+    sizes = []
+
+    async def again(_):
+        sizes.append((tmp_path / "runs.db-wal").stat().st_size)
+        return {"more": len(sizes) <= 1500}
+
+    step = Function("again", again, next=[Edge("again", when={"more": True}, max_visits=2000)])
+    assert asyncio.run(Router(step, store=tmp_path / "runs.db", lease_seconds=600).arun("Go.")).subtype == "success"
+    assert (len(sizes), max(sizes) < 8_000_000) == (1501, True)
+
+
+def test_an_exit_within_a_commit_leaves_no_gap_and_the_run_resumes(tmp_path, monkeypatch, shop):
+    router, _ = scripted(agent(shop.tools), ToolUse("lookup", {"order_id": "A1"}), "Done.", store=tmp_path / "runs.db")
+    listed, commits = sqlite_store._list, count(1)
+
+    def exit_in_the_third(*arguments, **options):
+        if next(commits) == 3:
+            raise SystemExit("a signal handler did this")
+        listed(*arguments, **options)
+
+    monkeypatch.setattr(sqlite_store, "_list", exit_in_the_third)
+    with pytest.raises(SystemExit, match="signal handler"):
+        asyncio.run(router.arun("Read.", run_id="r"))
+    assert router.resume("r").unwrap() == "Done."

@@ -43,14 +43,15 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """A fault of the user's gets one line, and no stack trace."""
+        typed = [word.rpartition("=")[2] for word in ctx.args]
         try:
             return super().invoke(ctx)
         except TierrouteError as error:
-            raise _Refusal(" ".join(printable(f"{error}{_remedy(error, ctx)}").splitlines())) from error
+            raise _Refusal(" ".join(printable(f"{error}{_remedy(error, ctx, typed)}").splitlines())) from error
 
 
-def _remedy(error: TierrouteError, ctx: click.Context) -> str:
-    if isinstance(error, MissingColumnError):
+def _remedy(error: TierrouteError, ctx: click.Context, typed: list[str]) -> str:
+    if isinstance(error, MissingColumnError) and error.column not in typed:
         return column_remedy(_command(str(ctx.invoked_subcommand)), error.column)
     return ", or try it without one with --simulate" if isinstance(error, MissingKeyError) else ""
 

@@ -40,9 +40,11 @@ class _ListsByDefault(click.Group):
             return super().parse_args(ctx, args)
         # Flags may come before the command, as in `runs --store FILE show ID`.
         lenient: dict[str, Any] = {"resilient_parsing": True, "allow_interspersed_args": False}
-        rest = self.commands["list"].make_context("list", [*args], ctx, **lenient).args
-        flags = args[: len(args) - len(rest)]
-        return super().parse_args(ctx, [rest[0], *flags, *rest[1:]] if rest else ["list", *args])
+        rest = self.commands["list"].make_context("list", [*args], ctx, ignore_unknown_options=True, **lenient).args
+        if (name := next((word for word in rest if word in self.commands), None)) is None:
+            return super().parse_args(ctx, ["list", *args])
+        at = rest.index(name) - len(rest)
+        return super().parse_args(ctx, [name, *args[:at], *args[at:][1:]])
 
 
 @click.group(cls=_ListsByDefault, commands=[approve, deny, reply, resolve, resume, fork, cost])
