@@ -15,9 +15,11 @@ from pathlib import Path
 
 import pytest
 from mcp_plain import serve_http
+from servers import until
 from support import agent, scripted
 
 from tierroute import Answer, Call, Permissions, Router, ToolError, WorkflowError
+from tierroute.router import mcp_session
 from tierroute.router.mcp_server import McpServer
 from tierroute.testing import Simulator, ToolUse
 
@@ -447,10 +449,12 @@ def test_a_read_whose_server_dies_is_an_error_that_the_loop_survives(plain):
 
 
 def test_a_server_that_dies_between_calls_puts_nothing_in_doubt(plain):
+    others = mcp_session._running.copy()
     tool = plain.tool()
-    [pid] = plain.read("pids")
+    [pid], [session] = plain.read("pids"), mcp_session._running.copy() - others
     os.kill(pid, signal.SIGKILL)
-    await_death(pid)
+    # The process is gone a moment before its closed pipe is read, and a call within that moment is rightly in doubt.
+    until(lambda: not session.takes_calls, "the death to be noticed", seconds=30)
     assert call(tool, then="introduce").unwrap()["pid"] != pid
 
 
