@@ -21,6 +21,12 @@ from tierroute.router.yaml_document import YamlDocument
 from tierroute.schemas.errors import InputError, WorkflowError
 
 
+def require_routable(source: Path, step: str | None) -> None:
+    """Raises what no policy could get past, so that nobody waits for a search to learn of it."""
+    router = Router.from_file(source)
+    Template(YamlDocument(source).data["steps"], router, step)
+
+
 def write_workflow(result: Calibration, source: Path, out: Path, step: str | None, fields: Fields) -> list[str]:
     policy, router, data = result.chosen.policy, Router.from_file(source), YamlDocument(source).data
     _rebase(data, source.parent, out.parent)

@@ -28,6 +28,7 @@ steps:
   - {name: test, kind: function, fn: passes}
 """
 WITH_CATEGORY = FLOW.replace("steps:", "steps:\n  - {name: look, kind: function, fn: topic, next: solve}")
+WITH_TWO_TASKS = FLOW.replace("passes}", "passes, next: more}\n  - {name: more, kind: prompt}")
 CHECKS = """\
 from tierroute import Reject
 
@@ -173,7 +174,7 @@ def test_nothing_is_overwritten_and_no_half_is_left(taken):
         ("check", FLOW.partition("    next:")[0], "no function step follows 'solve'"),
         ("category", FLOW, "needs a step before 'solve'"),
         ("score", FLOW.replace("score: number", "a: number, b: number"), "--score-field"),
-        ("check", FLOW.replace("passes}", "passes, next: more}\n  - {name: more, kind: prompt}"), "--step"),
+        ("check", WITH_TWO_TASKS, "--step"),
         (
             "check",
             FLOW.replace("passes}", "passes, next: ask}\n  - {name: ask, kind: ask, question: {ref: solve.answer}}"),
@@ -237,8 +238,12 @@ def test_names_from_the_table_stay_text_in_the_terminal_the_page_and_the_workflo
         ("--html outcomes.jsonl", "would overwrite"),
         ("--workflow flow.yaml --out flow.yaml", "never overwritten"),
         ("--out new.yaml", "--out needs --workflow"),
+        ("--workflow flow.yaml --step solv", "no step 'solv' with a model"),
+        ("--workflow two.yaml", "say with --step which step to route; those with a model: solve, more"),
+        ("--workflow prompt.md", "prompt.md"),
     ],
 )
-def test_the_command_refuses_bad_places_before_it_starts(flags, complaint):
+def test_the_command_refuses_bad_files_and_steps_before_it_starts(flags, complaint):
+    Path("two.yaml").write_text(WITH_TWO_TASKS)
     ran = CliRunner().invoke(main, f"calibrate {saved(table(cases=5))} {flags}")
     assert (ran.exit_code, ran.stdout, complaint in ran.stderr) == (2, "", True)

@@ -10,6 +10,7 @@ import click
 from tierroute.benchmarks import calibration, calibration_words
 from tierroute.benchmarks.calibration import SIGNALS, Calibration
 from tierroute.benchmarks.page_words import percent
+from tierroute.benchmarks.policies_workflow import require_routable
 from tierroute.cli.files_out import require_writable
 from tierroute.cli.terminal import json_option, one_line, say, say_aside, say_field, say_json, say_table
 from tierroute.router.whole_files import replacing
@@ -57,6 +58,9 @@ def calibrate(
         raise InputError(f"--{next(iter(wiring), 'out').replace('_', '-')} needs --workflow")
     out = out or (workflow and workflow.with_name(f"{workflow.stem}.calibrated.yaml"))
     _require_places(outcomes, html, workflow, out)
+    if workflow:
+        with redirect_stdout(sys.stderr):  # What the workflow's module prints must not spoil --json.
+            require_routable(workflow, wiring.get("step"))
     signals = [signal for signal in only or SIGNALS if signal not in without]
     result = calibration.calibrate(outcomes, max_loss=max_loss, max_cost=max_cost, models=models, signals=signals)
     # The findings come first, so that a file that cannot be written does not lose them.
@@ -69,7 +73,7 @@ def calibrate(
             file.write(result.html())
         say_aside(f"Wrote {html}")
     if workflow and out:
-        with redirect_stdout(sys.stderr):  # What the workflow's module prints must not spoil --json.
+        with redirect_stdout(sys.stderr):
             notes = result.write_workflow(workflow, out, **wiring)
         for line in (f"Wrote {out}. Review it before use.", *notes):
             say_aside(line)
