@@ -70,7 +70,7 @@ def mermaid(workflow: Workflow) -> str:
 
 def _caption(workflow: Workflow, name: str) -> str:
     if step := workflow.model_steps.get(name):
-        return _escape(f"{step.kind}, {step.model}, {dollars(exact(step.limits.usd or 0))}")
+        return _escape(f"{step.kind}, {step.model}, {dollars(ceiling(workflow, [name]))}")
     return " ".join([workflow.steps[name].kind, *workflow.steps[name].toolbox])
 
 

@@ -137,6 +137,12 @@ def test_edges_are_checked_through_a_function_that_passes_its_input_on():
         Router(*steps("eggs"))
 
 
+@pytest.mark.parametrize(("own", "shown"), [(None, "$0.25"), (Budget(usd=0.1), "$0.10")])
+def test_the_diagram_gives_a_step_no_more_than_the_run_has(own, shown):
+    router = Router(Prompt("a", model="haiku", budget=own), budget=Budget(usd=0.25))
+    assert f', {shown}"]' in router.mermaid()
+
+
 def test_every_model_that_the_sdk_lists_has_a_price():
     from typing import get_args
 
