@@ -278,7 +278,8 @@ def test_a_live_batch_takes_nothing_from_a_simulated_one_and_its_failure_spares_
 
 def test_each_goes_on_under_a_higher_cap(each):
     each("text\na\nb\n", "--simulate", "--max-usd", "0", flow="echo.yaml")
-    assert [(line["subtype"], line["retryable"]) for line in written()] == [("error_quota", True)] * 2
+    stopped = [(line["subtype"], line["cause"], line["retryable"]) for line in written()]
+    assert stopped == [("error_quota", "batch_cap", True)] * 2
     assert each("text\na\nb\n", "--simulate", "--max-usd", "1", flow="echo.yaml").exit_code == 0
 
 

@@ -14,7 +14,7 @@ from tierroute.schemas.results import Result
 from tierroute.steps.plain import to_data
 
 _ENCODINGS = {".jsonl": "utf-8", ".csv": FOR_EXCEL}
-_RESULT_COLUMNS = ("subtype", "output", "reason", "retryable", "pending", "path", "cost_usd", "run_id")
+_RESULT_COLUMNS = ("subtype", "output", "reason", "cause", "retryable", "pending", "path", "cost_usd", "run_id")
 _COLUMNS = ("line", "id", "text", *_RESULT_COLUMNS, "simulated")
 
 
