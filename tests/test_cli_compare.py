@@ -82,6 +82,7 @@ def test_every_output_is_marked_simulated_and_keeps_text_as_text():
     assert all("simulated" in Path(name).read_text(encoding="utf-8").lower() for name in files.values())
     assert (ran.stdout.startswith("SIMULATED"), "\x1b" in ran.stdout) == (True, False)
     assert max(map(len, ran.stdout.splitlines())) <= 100
+    assert "budgets rise with its model's price" in ran.stderr
     with Path("r.csv").open(encoding="utf-8-sig", newline="") as file:
         *_, last = csv.DictReader(file)
     assert (last["id"], last["text"], last["design"]) == (f"'{HOSTILE}", f"'{HOSTILE}", "flow@opus")

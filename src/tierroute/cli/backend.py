@@ -9,7 +9,11 @@ from tierroute.schemas.errors import InputError
 from tierroute.schemas.journal import CallAnswered
 from tierroute.steps.state import RunState
 
-simulate_option = click.option("--simulate", is_flag=True, help="Answer with a stand-in: no key, no cost.")
+simulate_option = click.option(
+    "--simulate",
+    is_flag=True,
+    help="No key, no cost: the workflow's stand_in answers, or else the simplest valid value.",
+)
 base_url_option = click.option("--base-url", metavar="URL", help="Call this server in place of the API.")
 
 

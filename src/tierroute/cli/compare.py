@@ -143,6 +143,8 @@ def _announce(
     worst = comparing.worst_case_usd(entrants, len(cases) * flags["repeats"])
     is_free = flags["simulate"] or flags["replay"]
     cost = f"By their budgets, the workflows cost at most {dollars(worst)}" + (", not billed" if is_free else "")
+    if flags["baselines"]:
+        cost += ". A baseline's budgets rise with its model's price"
     if any(isinstance(design, CallableDesign) for design in entrants):
         cost += ". Functions run for real, at a cost that is not known yet"
     say_aside(
