@@ -50,7 +50,8 @@ def default_client(*, base_url: str | None = None) -> Any:
 class Connection:
     def __init__(self, client: Any) -> None:
         if client is not None and not (hasattr(client, "messages") and hasattr(client, "with_options")):
-            raise WorkflowError(f"client: expected a client of the anthropic SDK, not {type(client).__name__}")
+            problem = f"expected a client of the anthropic SDK, not {type(client).__name__}"
+            raise WorkflowError(f"client: {problem}", option=("client",))
         self._given = client
         self._platform = platform_of(client)
         self._models_without_formats: set[str] = set()

@@ -17,6 +17,9 @@ def inline_type(schema: Any, name: str, at: OptionPath) -> Any:
         return _model(schema, name, at)
     if isinstance(schema, list) and len(schema) == 1 and isinstance(schema[0], dict):
         return list[inline_type(schema[0], name, (*at, 0))]  # type: ignore[misc]
+    if isinstance(schema, list) and len(schema) == 1 and isinstance(schema[0], str) and schema[0] in SCALARS:
+        problem = f'[{schema[0]}] is a choice of one word; for a list, write "{schema[0]}[]"'
+        raise WorkflowError(f"output: {problem}", option=at)
     if isinstance(schema, list) and schema and not any(isinstance(choice, dict | list) for choice in schema):
         literal: Any = Literal
         return literal[tuple(schema)]

@@ -30,13 +30,13 @@ def open_store(store: StoreOption) -> Store:
     if store is None:
         return MemoryStore()
     if isinstance(store, type):
-        raise WorkflowError(f"store: expected a store, not its class; call {store.__name__}(...)")
+        raise _fault(f"expected a store, not its class; call {store.__name__}(...)")
     if isinstance(store, Store):
         return store
     if 0 < len(missing := [name for name in _METHODS if not hasattr(store, name)]) < len(_METHODS) / 2:
-        raise WorkflowError(f"store: {type(store).__name__} lacks these methods of a store: {', '.join(missing)}")
+        raise _fault(f"{type(store).__name__} lacks these methods of a store: {', '.join(missing)}")
     if not isinstance(store, str | os.PathLike):
-        raise WorkflowError(f"store: {_EXPECTED}, or a store, not {type(store).__name__}")
+        raise _fault(f"{_EXPECTED}, or a store, not {type(store).__name__}")
     return open_place(store)
 
 
@@ -44,9 +44,9 @@ def open_place(place: str | os.PathLike[str]) -> SqliteStore | PostgresStore:
     if is_postgres_url(place):
         return PostgresStore(str(place))
     if is_address(place):
-        raise WorkflowError(f"store: {_EXPECTED} as text")
+        raise _fault(f"{_EXPECTED} as text")
     if os.fspath(place) in ("", ":memory:"):
-        raise WorkflowError(f"store: {_EXPECTED}; for a store in memory, give none")
+        raise _fault(f"{_EXPECTED}; for a store in memory, give none")
     return SqliteStore(place)
 
 
@@ -85,3 +85,7 @@ def each_run(store: Store, query: RunQuery) -> Iterator[RunInfo]:
         if len(page) < query.limit:
             return
         query = replace(query, after=(page[-1].started_at, page[-1].run_id))
+
+
+def _fault(problem: str) -> WorkflowError:
+    return WorkflowError(f"store: {problem}", option=("store",))

@@ -98,16 +98,18 @@ class WorkflowFile:
         return [*(row for file in self._subagents for row in file.model_rows), *(self.options.get("model_table") or ())]
 
     def build(self, **options: Any) -> Router[Any]:
-        with self._located():
+        with self._located(overridden=options):
             return Router(*self.steps, **(self.options | options))
 
     @contextmanager
-    def _located(self) -> Iterator[None]:
+    def _located(self, overridden: Collection[str] = ()) -> Iterator[None]:
         """Give an error its file and line. Its `option` starts at its step, or at the top if it names none."""
         try:
             yield
         except WorkflowError as error:
             if error.location:  # It is in a subagent's file.
+                raise
+            if not error.step and error.option and error.option[0] in overridden:  # It is in the caller's code.
                 raise
             names = self._step_names()
             if error.step and error.step in names:
@@ -129,15 +131,17 @@ class WorkflowFile:
             raise WorkflowError(f"kind: there is no {kind!r}; {suggest(kind, KINDS)}", option=(*at, "kind"))
         if kind == Learned.kind and isinstance(data.get("model"), str):
             data = data | {"model": self._beside(data["model"]).absolute()}
-        return self._spec(KINDS[kind], {key: value for key, value in data.items() if key != "kind"}, at)
+        options = {key: value for key, value in data.items() if key != "kind"}
+        _require_options_of(kind, options, at)
+        return self._spec(KINDS[kind], options, at)
 
     def _spec_reader(self, spec: type[Any]) -> Reader:
         return lambda data, at: self._spec(spec, data, at)
 
     def _spec(self, spec: type[T], data: Any, at: OptionPath) -> T:
-        fields = [field for field in dataclasses.fields(spec) if field.init]  # type: ignore[arg-type]
-        required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
-        _check_keys(data, [field.name for field in fields], required, at)
+        fields = _options_of(spec)
+        required = [name for name, f in fields.items() if f.default is f.default_factory is dataclasses.MISSING]
+        _check_keys(data, fields, required, at)
         options = data if spec is Prices else self._read(data, at)  # A price, too, is called `output`.
         with _at(at):
             return spec(**options)
@@ -245,6 +249,18 @@ def _at(at: OptionPath) -> Iterator[None]:
         yield
     except WorkflowError as error:
         raise WorkflowError(error.problem, option=(*at, *error.option)) from None
+
+
+def _options_of(spec: type[Any]) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(spec) if field.init}
+
+
+def _require_options_of(kind: str, keys: Collection[str], at: OptionPath) -> None:
+    """A key of another kind of step is no misspelling."""
+    for key in keys:
+        owners = [name for name, spec in KINDS.items() if key in _options_of(spec)]
+        if owners and kind not in owners:
+            raise WorkflowError(f"kind {kind} has no {key!r}; that needs kind {' or '.join(owners)}", option=(*at, key))
 
 
 def _explain(error: Exception, module: Path) -> str:

@@ -37,7 +37,9 @@ class YamlDocument:
         except MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = " ".join(str(error.problem).partition(" with value")[0].split())
-            raise self._fault(f"not valid YAML: {problem}", line) from None
+            at_brackets = error.problem_mark and text.startswith("[]", error.problem_mark.index)
+            remedy = '; put quotes around a type such as "string[]"' if at_brackets else ""
+            raise self._fault(f"not valid YAML: {problem}{remedy}", line) from None
         except (YAMLError, ValueError, TypeError) as error:
             raise self._fault(f"not valid YAML: {str(error).splitlines()[0]}", 1) from None
 

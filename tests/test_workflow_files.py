@@ -96,6 +96,9 @@ steps:
         ("{file: policy.md}", "policy.md", "8: step 'triage'", "to read it from a file"),
         ("policy.md", "polisy.md", "8: step 'triage'", "cannot read"),
         ("number?", "numbr", "9: step 'triage'", "did you mean 'number'"),
+        ("number?", "[number]", "9: step 'triage'", r'for a list, write "number\[]"'),
+        ("number?", "number[]", "9", "put quotes around"),
+        ("model: haiku", "tools: [pay]", "7: step 'triage'", "kind classify has no 'tools'; that needs kind loop"),
         ("usd: 0.005", "usd: -1", "10: step 'triage'", "greater than or equal to 0"),
         ("budget: {usd: 0.005}", "budget: 5", "10: step 'triage'", "expected a mapping"),
         ("answer: yes,", "answer: maybe,", "12: step 'triage'", 'never "maybe"'),
@@ -110,6 +113,12 @@ steps:
 def test_a_fault_names_the_file_the_line_and_the_step(tmp_path, right, wrong, where, problem):
     with pytest.raises(WorkflowError, match=f"flow.yaml:{where}: .*{problem}"):
         Router.from_file(write(tmp_path, FLOW.replace(right, wrong)))
+
+
+@pytest.mark.parametrize("option", ["budget", "permissions", "store", "client", "retries", "max_in_flight"])
+def test_a_fault_in_the_callers_option_is_not_blamed_on_the_file(tmp_path, option):
+    with pytest.raises(WorkflowError, match=f"^{option}: "):
+        Router.from_file(write(tmp_path), **{option: -0.5})
 
 
 def test_a_module_that_fails_says_where(tmp_path):
