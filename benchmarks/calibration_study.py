@@ -42,12 +42,16 @@ def study(table: OutcomeTable, target: Target) -> Calibration:
 
 
 def _shortfall(table: OutcomeTable, target: Target) -> str | None:
-    if table.units < _LEAST_UNITS:
-        unit = "cases" if table.units == len(table) else "groups"
-        return f"it takes at least {_LEAST_UNITS} {unit}, and there are {table.units}"
-    if target.max_loss and len(table) < (least := math.ceil(round(1 / target.max_loss, 6))):
-        return f"one case in {len(table):,} is more than the loss allowed, so it takes at least {least:,}"
-    return None
+    """All that is lacking at once, so that nobody labels cases twice."""
+    least = math.ceil(round(1 / target.max_loss, 6)) if target.max_loss else 0
+    is_grouped, lacks = table.units < len(table), []
+    if table.units < _LEAST_UNITS and (is_grouped or least <= _LEAST_UNITS):
+        lacks.append(
+            f"it takes at least {_LEAST_UNITS} {'groups' if is_grouped else 'cases'}, and there are {table.units}"
+        )
+    if len(table) < least and least > _LEAST_UNITS:
+        lacks.append(f"one case in {len(table):,} is more than the loss allowed, so it takes at least {least:,} cases")
+    return "; ".join(lacks) or None
 
 
 def _without_signals(table: OutcomeTable) -> OutcomeTable:

@@ -130,12 +130,12 @@ def test_without_costs_the_weakest_and_the_strongest_model_are_used():
     assert SONNET in result.warnings[0]
 
 
-@pytest.mark.parametrize(("cases", "needed"), [(12, "at least 30 cases"), (60, "at least 100")])
-def test_too_few_cases_get_no_routing_and_are_told_how_many_it_takes(cases, needed):
-    result = calibrate(table("check", cases=cases))
+@pytest.mark.parametrize(("cases", "max_loss", "needed"), [(12, 0.1, 30), (12, None, 100), (60, None, 100)])
+def test_too_few_cases_get_no_routing_and_are_told_how_many_it_takes(cases, max_loss, needed):
+    result = calibrate(table("check", cases=cases), max_loss=max_loss)
     assert (result.enough_data, result.kind) == (False, "single")
     assert "too few" in result.headline
-    assert needed in result.headline
+    assert f"at least {needed} cases" in result.headline
 
 
 def test_the_order_of_the_lines_does_not_matter():
