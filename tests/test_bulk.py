@@ -247,6 +247,12 @@ def test_each_writes_a_line_for_every_row_and_a_summary(each):
     assert (ran.stderr.count("\n"), "runs.db" in ran.stderr) == (1, True)
 
 
+def test_a_column_of_ids_reaches_the_results_unasked_but_rows_stay_known_by_their_text(each):
+    each("ID,text\n1,broken\n2,late\n")
+    each("ID,text\n1,late\n2,broken\n")
+    assert ([(line["id"], line["text"]) for line in written()], writes()) == ([("1", "late"), ("2", "broken")], 2)
+
+
 def test_each_resumes_after_the_file_is_sorted_added_to_and_saved_another_way(each):
     each('text\nb\n"a\nz"\nb\n')
     ran = each('\ufeffText;note\r\nnew;\r\n"a\r\nz";\r\nb;\r\nb;\r\n')

@@ -70,7 +70,8 @@ class Table:
             raise InputError(f"{self._path}, line {row.line} has no id in the column {self._id_column!r}")
         if row_id and repeats:
             raise InputError(f"{self._path}, lines {earlier_line} and {row.line} have the same id, {row_id!r:.60}")
-        cells = json.dumps([row_id, text])  # SQLite would refuse half of a surrogate pair.
+        shown_id = row_id or row.text("id") or None  # So that results can be joined to the table in any case.
+        cells = json.dumps([shown_id, text])  # SQLite would refuse half of a surrogate pair.
         self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", (row.line, cells, name, repeats + 1))
         self._length += 1
         self._blanks += not text
