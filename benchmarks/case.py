@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tierroute.schemas.errors import InputError
 from tierroute.schemas.messages import Message
+from tierroute.steps.outputs import WHOLE
 from tierroute.steps.plain import digest, to_data
 
 
@@ -29,6 +31,13 @@ class Case:
     group: str | None = None
     must_pass: bool = False
     message: Message | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.expected, Mapping):
+            example = f"{{'FIELD': {self.expected!r:.40}}}"
+            raise InputError(f"case {self.id}: expected goes by field, as in {example}; a bare output's is {WHOLE!r}")
+        if isinstance(self.replies, str):
+            raise InputError(f"case {self.id}: give replies as a list, even of one")
 
     @property
     def digest(self) -> str:

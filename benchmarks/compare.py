@@ -175,7 +175,7 @@ def _conclude(designs: Sequence[Design], labelled: Sequence[Case], trials: Trial
         headline=headline(reports, found, one_model, given.margin),
         simulated=any(report.simulated for report in reports),
         complete=not any(CAPPED in report.dropped for report in reports),
-        case_count=len(labelled),
+        cases=len(labelled),
         repeats=given.repeats,
         margin=given.margin,
         designs=reports,
@@ -207,6 +207,9 @@ def _warnings(report: DesignReport, trials: Trials) -> Iterator[str]:
     if dropped := next((trial for trial in trials[report.name] if trial.outcome == "dropped"), None):
         scored = f"{report.cases:,} of {report.attempted:,} scored"
         yield f"{report.name}: {scored}. The first that was not is case {dropped.case}: {dropped.reason}"
+    if faulty := [trial for trial in trials[report.name] if trial.fault]:
+        count = f"a tool or hook broke in {len(faulty):,} of {report.attempted:,} trials, which skews its figures"
+        yield f"{report.name}: {count}. The first is case {faulty[0].case}: {faulty[0].fault}"
     for path, table in report.confusion.items():
         if {said for row in table.values() for said in row if said != NO_ANSWER} == {MISSING}:
             yield f"{report.name}: no output has the expected field {path!r}. --expected FIELD=COLUMN names another."

@@ -81,8 +81,8 @@ class DesignReport(Value):
     cost_per_correct_usd: Cost | None
     worst_case_usd: Cost | None
     dearest_case_usd: Cost | None
-    latency_p50: float | None
-    latency_p95: float | None
+    latency_p50_seconds: float | None
+    latency_p95_seconds: float | None
     model_calls: int
     tool_calls: int
     questions: int
@@ -139,7 +139,7 @@ class Comparison(Value):
     headline: str
     simulated: bool
     complete: bool
-    case_count: int
+    cases: int
     repeats: int
     margin: float
     designs: list[DesignReport]

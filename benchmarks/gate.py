@@ -93,8 +93,8 @@ def _enough_scored(design: DesignReport, min_scored: float) -> Check:
 
 def _against_baseline(found: Contrast, comparison: Comparison, min_scored: float) -> Check:
     name = f"against {found.baseline}"
-    if found.cases < min_scored * comparison.case_count:
-        return Check(found.design, name, "broken", f"both scored only {found.cases:,} of {comparison.case_count:,}")
+    if found.cases < min_scored * comparison.cases:
+        return Check(found.design, name, "broken", f"both scored only {found.cases:,} of {comparison.cases:,}")
     status = _BY_VERDICT.get(found.verdict, "inconclusive")
     pairs = list(zip(comparison.trials[found.baseline], comparison.trials[found.design], strict=True))
     lost = sum((theirs.outcome, ours.outcome) == ("correct", "dropped") for theirs, ours in pairs)

@@ -18,12 +18,18 @@ def headline(
         return f"{designs[0].name} got {designs[0].correct:,} of {designs[0].cases:,} right."
     as_good = [each for each in singles if (each.cost_ratio or 1) < 1 and _is_as_good(each)]
     best = min(as_good, key=lambda each: (each.verdict == "inconclusive", each.cost_ratio), default=None)
-    first = [_one_model(best, margin)] if best else []
     rest = (each for each in found if not (best and (each.design, each.baseline) == (best.design, best.baseline)))
-    settled_first = sorted(rest, key=lambda each: each.verdict == "inconclusive")
-    said = [*first, *(sentence(each, margin) for each in settled_first)]
-    more = ["The other designs are compared below."] if said[_MOST_SENTENCES:] else []
-    return " ".join([*said[:_MOST_SENTENCES], *more])
+    ranked = [*([best] if best else []), *sorted(rest, key=lambda each: each.verdict == "inconclusive")]
+    told = ranked[:_MOST_SENTENCES]
+    said = [_one_model(each, margin) if each is best else sentence(each, margin) for each in told]
+    return " ".join([*said, _the_others(designs, told)] if ranked[_MOST_SENTENCES:] else said)
+
+
+def _the_others(designs: Sequence[DesignReport], told: Sequence[Contrast]) -> str:
+    named = {name for each in told for name in (each.design, each.baseline)}
+    top = max(designs, key=lambda design: (design.accuracy or 0, design.name in named))
+    lead = "" if top.name in named else f"; {top.name} scored highest, with {top.correct:,} of {top.cases:,}"
+    return f"The other designs are compared below{lead}."
 
 
 def _is_as_good(single: Contrast) -> bool:

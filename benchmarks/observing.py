@@ -14,6 +14,7 @@ from tierroute.steps.metering import dollars
 from tierroute.steps.plain import as_text, joined_text, to_data, to_json
 from tierroute.steps.review import Review
 from tierroute.steps.state import RunState
+from tierroute.steps.tool_content import result_data
 
 _MAX_LINES, _MAX_QUOTED = 60, 200
 
@@ -39,6 +40,7 @@ def observed(case: Case, result: Result[Any], state: RunState, workflow: Workflo
         cached_tokens=result.usage.cache_read_input_tokens,
         questions=sum(item.kind == "question" for item in state.asked.values()),
         recovered=[error.subtype for error in result.recovered],
+        fault=next(_faults(state), None),
         reviews=sum(step in reviews for step in result.path),
         review_usd=sum((line.cost_usd for line in result.receipt if line.step in reviews), Decimal(0)),
         draft=_first_draft(state, reviews),
@@ -55,6 +57,15 @@ def _reason(result: Result[Any]) -> str | None:
             else "a write is in doubt"
         )
     return None if result.subtype == "success" else result.reason
+
+
+def _faults(state: RunState) -> Iterator[str]:
+    """A `ToolError` or a denial is meant, and is no fault."""
+    for entry in state.entries:
+        if isinstance(entry, journal.ToolFinished) and entry.error and not (entry.no_effect or entry.withheld):
+            yield _short(f"{entry.call.name}: {result_data(entry)['message']}")
+        elif isinstance(entry, journal.HookRan) and entry.failed:
+            yield _short(entry.reason or entry.hook)
 
 
 def _first_draft(state: RunState, reviews: set[str]) -> Any:

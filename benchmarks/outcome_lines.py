@@ -67,6 +67,11 @@ def read_outcomes(outcomes: Outcomes, models: Sequence[str] | None) -> tuple[lis
     return lines, wanted
 
 
+def require_table_name(path: Path) -> None:
+    if not is_json_lines(path) or path.suffix.lower() == ".json":
+        raise InputError(f"{path}: an outcome table is JSON Lines, in a .jsonl file, as `compare --outcomes` writes")
+
+
 def _without_designs(line: Line, known: list[str]) -> list[str]:
     """Beside its baselines, the workflow that they were made from is no model to route to."""
     models = [name for name in known if name not in line.tiers or not line.tiers[name].is_design]
@@ -77,8 +82,7 @@ def _records(outcomes: Outcomes) -> Iterator[tuple[str, Any]]:
     if not isinstance(outcomes, str | os.PathLike):
         return ((f"case {number}", cells) for number, cells in enumerate(outcomes, 1))
     path = Path(outcomes)
-    if not is_json_lines(path) or path.suffix.lower() == ".json":
-        raise InputError(f"{path}: an outcome table is JSON Lines, in a .jsonl file, as `compare --outcomes` writes")
+    require_table_name(path)
     return ((f"{path}, line {row.line}", row.cells) for row in read_rows(path, required=["tiers"]))
 
 

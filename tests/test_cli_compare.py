@@ -2,7 +2,10 @@
 
 import csv
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -176,3 +179,40 @@ def test_bad_input_gets_a_line_that_names_the_cause(arguments, problem):
 def test_no_cases_cannot_pass():
     Path("cases.csv").write_text("id,text,expected.action\n")
     assert compare("flow.yaml", "flow.yaml", "--simulate", "--gate").exit_code == 2
+
+
+@pytest.mark.parametrize("style", [[], ["--json"]])
+def test_a_reader_that_leaves_costs_neither_the_reports_nor_the_exit_code(style):
+    command = ["compare", "flow.yaml", "--cases", "cases.csv", "--simulate", "--csv", "trials.csv", *style]
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as gone:
+        ran = subprocess.run([sys.executable, "-m", "tierroute", *command], stdout=gone, stderr=gone, check=False)
+    assert (ran.returncode, len(Path("trials.csv").read_text().splitlines())) == (0, 13)
+
+
+def test_an_outcome_table_that_calibrate_would_refuse_is_refused_before_it_is_paid_for():
+    ran = compare("flow.yaml", "--baselines", "--simulate", "--outcomes", "outcomes.csv")
+    assert (ran.exit_code, ran.stdout, "in a .jsonl file" in ran.stderr) == (2, "", True)
+    assert "--baselines adds" in compare("flow.yaml", "--simulate", "--outcomes", "outcomes.jsonl").stderr
+
+
+def test_a_workflow_and_its_baselines_share_one_table():
+    lines = compare("flow.yaml", "--baselines", "--simulate").stdout.splitlines()
+    assert [line.split()[1:] for line in lines if line.startswith("  accuracy")] == [["100.0%"] * 4]
+    assert max(map(len, lines)) <= 100
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "line"), [("ORDERS[order_id]", "ORDRS", 16), ("re.search", "rx.search", 21)]
+)
+def test_a_crash_in_the_users_code_is_told_once_with_its_line(right, wrong, line):
+    CliRunner().invoke(main, ["init", "--minimal", "desk"])
+    tools = Path("desk/tools.py")
+    tools.write_text(tools.read_text().replace(right, wrong))
+    compared = compare("desk/flow.yaml", "--simulate", cases="desk/cases.csv")
+    ran = CliRunner().invoke(main, ["run", "desk/flow.yaml", "Where is A-1?", "--simulate"])
+    for stderr in (compared.stderr, ran.stderr):
+        (warning,) = [each for each in stderr.splitlines() if each.startswith("Warning: ")]
+        assert "NameError" in warning
+        assert warning.endswith(f"tools.py:{line})")

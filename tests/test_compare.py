@@ -20,6 +20,7 @@ from tierroute import (
     Classify,
     Edge,
     Function,
+    Hook,
     InputError,
     Loop,
     MissingKeyError,
@@ -30,6 +31,7 @@ from tierroute import (
     Router,
     Sandbox,
     StaleRecordingError,
+    ToolError,
     Unscored,
     WorkflowError,
     acompare,
@@ -167,6 +169,45 @@ def test_a_recovery_is_shown_apart_but_an_edge_does_not_hide_a_failure_of_the_ap
     desk, _ = simulated(steps, lambda request: replies.get(number_in(request.text), ROUTE))
     [design] = compare({"desk": desk}, numbered(3)).designs
     assert (design.cases, design.recovered, design.recovered_correct, design.dropped) == (2, 1, 1, {"error_api": 1})
+
+
+def test_a_tool_that_crashes_is_told_apart_from_one_that_refuses():
+    @tool(writes=False)
+    def look_up(number: int) -> str:
+        """Find it."""
+        raise KeyError("stock") if number == 2 else ToolError("not found")
+
+    def respond(request):
+        return ROUTE if request.tool_results else ToolUse("look_up", {"number": number_in(request.text)})
+
+    desk, _ = simulated(Loop("work", tools=[look_up], output=Decision), respond)
+    result = compare({"desk": desk}, numbered(4))
+    assert [trial.fault for trial in result.trials["desk"]] == [None, None, "look_up: KeyError: 'stock'", None]
+    (warning,) = result.warnings
+    assert "broke in 1 of 4 trials" in warning
+    assert warning.endswith("case 2: look_up: KeyError: 'stock'")
+
+
+def test_a_hook_that_crashes_is_warned_of():
+    sim = Simulator(respond=lambda request: ROUTE)
+    hooks = [Hook("UserPromptSubmit", lambda given: 1 / 0)]
+    desk = Router(Classify("triage", output=Decision), hooks=hooks, client=sim.async_client())
+    assert "raised ZeroDivisionError" in compare({"desk": desk}, numbered(2)).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [({"expected": "route"}, "{'FIELD': 'route'}"), ({"expected": True}, "by field"), ({"replies": "A-1"}, "a list")],
+)
+def test_a_case_of_the_wrong_shape_is_refused(fields, problem):
+    with pytest.raises(InputError, match=problem):
+        Case("1", "hello", **fields)
+
+
+def test_the_headline_names_the_most_accurate_design_even_if_two_others_come_first():
+    right = {"first": 80, "poor": 20, "poorer": 10, "best": 83}
+    result = compare({name: right_on(range(count)) for name, count in right.items()}, numbered(100))
+    assert result.headline.endswith("best scored highest, with 83 of 100.")
 
 
 def test_a_fault_that_a_retry_gets_past_drops_nothing():

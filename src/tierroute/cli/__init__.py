@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from tierroute.cli.columns import column_remedy
+from tierroute.cli.crashes import crashes_shown
 from tierroute.cli.terminal import printable
 from tierroute.schemas.errors import MissingColumnError, MissingKeyError, TierrouteError
 
@@ -67,5 +68,8 @@ def _command(name: str) -> click.Command:
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tierroute")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Route work across Claude models under hard budgets."""
+    if context.invoked_subcommand != "worker":  # It keeps a whole log.
+        context.with_resource(crashes_shown())

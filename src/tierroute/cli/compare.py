@@ -15,6 +15,7 @@ from tierroute.benchmarks.case import Case
 from tierroute.benchmarks.comparison import Comparison
 from tierroute.benchmarks.designs import CallableDesign
 from tierroute.benchmarks.gate import MIN_SCORED, gate
+from tierroute.benchmarks.outcome_lines import require_table_name
 from tierroute.benchmarks.saved import json_chunks
 from tierroute.benchmarks.trial import CAPPED
 from tierroute.cli.backend import Backend, base_url_option, simulate_option
@@ -24,7 +25,7 @@ from tierroute.cli.compare_files import write_reports
 from tierroute.cli.compare_report import show_comparison, show_gate
 from tierroute.cli.files_out import require_writable
 from tierroute.cli.report import INTERRUPTED
-from tierroute.cli.terminal import json_option, say_aside
+from tierroute.cli.terminal import json_option, say_aside, say_chunks
 from tierroute.schemas.errors import InputError, TierrouteError
 from tierroute.steps.metering import dollars
 from tierroute.steps.plain import digest
@@ -98,12 +99,14 @@ def _compare(flags: dict[str, Any]) -> int:
     outputs = {kind: flags[kind] for kind in _REPORTS if flags[kind]}
     inputs = [("the cases", flags["cases"]), *(("a design", file_of(spec)) for spec in flags["designs"])]
     require_writable(outputs, inputs + [("the recording", flags[key]) for key in ("record", "replay") if flags[key]])
+    if flags["outcomes"]:
+        require_table_name(flags["outcomes"])
     progress = _progress_file(flags)
     with redirect_stdout(sys.stderr):  # What the user's code prints must not spoil --json.
         comparison = _run(flags, flags["record"] or progress)
     checked = gate(comparison, min_scored=flags["min_scored"])
     if flags["as_json"]:
-        sys.stdout.writelines(json_chunks(comparison, checked if flags["is_gate"] else None))
+        say_chunks(json_chunks(comparison, checked if flags["is_gate"] else None))
     else:
         show_comparison(comparison)
         if flags["is_gate"]:
@@ -150,6 +153,8 @@ def _announce(
     say_aside(
         f"Designs: {len(designs)}. Cases: {len(cases):,}. {cost}" + ("." if cap is None else f"; the cap is ${cap:g}.")
     )
+    if flags["outcomes"] and len(designs) == 1:
+        say_aside("`calibrate` will need the outcomes of two models or more, which --baselines adds.")
     if record and record.exists():
         say_aside(f"What {record} has is not paid for again.")
     if not (is_free or flags["yes"] or cap is not None) and sys.stdin.isatty() and sys.stderr.isatty():

@@ -1,5 +1,6 @@
 """Shows a comparison in 100 columns."""
 
+import math
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -11,7 +12,7 @@ from tierroute.benchmarks.remarks import some_of
 from tierroute.cli.terminal import SIMULATED, one_line, say, say_table
 from tierroute.steps.metering import dollars
 
-_WIDTH, _LABEL_WIDTH, _DESIGNS_ABREAST = 100, 26, 3
+_WIDTH, _LABEL_WIDTH, _CELL_WIDTH = 100, 26, 22
 _MOST_IDS, _MOST_CONFUSIONS = 10, 5
 
 Row = tuple[str, Callable[[DesignReport], str]]
@@ -25,9 +26,10 @@ def show_comparison(comparison: Comparison) -> None:
     if not comparison.complete:
         _paragraph("The cap stopped the comparison early. With a higher --max-usd, it goes on.", fg="yellow")
     rows, designs = list(_rows(comparison)), comparison.designs
-    for start in range(0, len(designs), _DESIGNS_ABREAST):
+    abreast = _abreast(rows, designs)
+    for start in range(0, len(designs), abreast):
         say()
-        _table(rows, designs[start : start + _DESIGNS_ABREAST])
+        _table(rows, designs[start : start + abreast])
     for found in comparison.comparisons:
         _show_contrast(found)
     for design in designs:
@@ -59,7 +61,7 @@ def _rows(comparison: Comparison) -> Iterator[Row]:
     yield "  per correct case", lambda d: _usd(d.cost_per_correct_usd)
     yield "  dearest case", lambda d: _usd(d.dearest_case_usd)
     yield "  worst case, by budgets", lambda d: _usd(d.worst_case_usd)
-    yield "latency p50, p95", lambda d: f"{d.latency_p50:.2f} s, {d.latency_p95:.2f} s" if d.cases else "-"
+    yield "latency p50, p95", _latencies
     yield "model calls", lambda d: f"{d.model_calls:,}"
     yield from _counts("  {}", designs, lambda d: d.stop_reasons, lambda d: d.model_calls)
     yield "tool calls", lambda d: f"{d.tool_calls:,}"
@@ -85,6 +87,13 @@ def _counts(
         return label.format(name.removeprefix("claude-")), lambda d: _of(counts(d).get(name, 0), total(d))
 
     return map(row, sorted({name for design in designs for name in counts(design)}))
+
+
+def _abreast(rows: Sequence[Row], designs: Sequence[DesignReport]) -> int:
+    """As few tables as the cells allow, of about the same size."""
+    widest = max(len(text) for design in designs for text in (design.name, *(cell(design) for _, cell in rows)))
+    room = (_WIDTH - _LABEL_WIDTH - 2) // (min(widest, _CELL_WIDTH) + 2)
+    return math.ceil(len(designs) / math.ceil(len(designs) / room))
 
 
 def _table(rows: Iterable[Row], designs: Sequence[DesignReport]) -> None:
@@ -142,6 +151,10 @@ def _fitted(text: str, width: int) -> str:
     """Variants of one workflow differ at their end, so the middle goes."""
     line = one_line(text)
     return line if len(line) <= width else f"{line[: width // 3]}~{line[width // 3 + 1 - width :]}"
+
+
+def _latencies(design: DesignReport) -> str:
+    return f"{design.latency_p50_seconds:.2f} s, {design.latency_p95_seconds:.2f} s" if design.cases else "-"
 
 
 def _of(count: int, total: int) -> str:

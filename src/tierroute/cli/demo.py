@@ -84,7 +84,7 @@ def _compare_designs(backend: Backend, max_usd: Decimal) -> Comparison:
 
 def _show_designs(comparison: Comparison, html: Path) -> None:
     mark = " (simulated)" if comparison.simulated else ""
-    say(f"The fixed chain against the routed loop, on {comparison.case_count} model-labelled cases{mark}\n", bold=True)
+    say(f"The fixed chain against the routed loop, on {comparison.cases} model-labelled cases{mark}\n", bold=True)
     show_comparison(comparison)
     if comparison.simulated:
         say("\nThe same rules stand in for every model in both designs, so only cost and calls can differ much.")

@@ -1,13 +1,15 @@
 """Output for people and for programs. Text from customers, tools and models never reaches a terminal as codes."""
 
 import json
+import os
 import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -34,13 +36,23 @@ def moment(at: datetime) -> str:
     return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S}"
 
 
+@contextmanager
+def _while_read(stream: TextIO) -> Iterator[None]:
+    """A reader that leaves, as `head` does, must not cost a command its files or its exit code."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say(text: str = "", *, err: bool = False, **style: Any) -> None:
+    with _while_read(sys.stderr if err else sys.stdout):
+        click.secho(printable(text), err=err, **style)
+
+
 def say_aside(text: str) -> None:
     """One line on stderr, where it cannot spoil --json."""
-    click.echo(one_line(text), err=True)
-
-
-def say(text: str = "", **style: Any) -> None:
-    click.secho(printable(text), **style)
+    say(one_line(text), err=True)
 
 
 def say_simulated() -> None:
@@ -48,7 +60,14 @@ def say_simulated() -> None:
 
 
 def say_json(data: Any) -> None:
-    click.echo(json.dumps(data, indent=2))
+    say_chunks([json.dumps(data, indent=2), "\n"])
+
+
+def say_chunks(chunks: Iterable[str]) -> None:
+    """For a program to read, so they go as they are."""
+    with _while_read(sys.stdout):
+        sys.stdout.writelines(chunks)
+        sys.stdout.flush()
 
 
 def say_field(label: str, text: str, *, wrap: bool = True) -> None:
