@@ -27,8 +27,8 @@ def headline(
 
 def _the_others(designs: Sequence[DesignReport], told: Sequence[Contrast]) -> str:
     named = {name for each in told for name in (each.design, each.baseline)}
-    top = max(designs, key=lambda design: (design.accuracy or 0, design.name in named))
-    lead = "" if top.name in named else f"; {top.name} scored highest, with {top.correct:,} of {top.cases:,}"
+    top = max(designs, key=lambda design: (design.correct, design.name in named))
+    lead = "" if top.name in named else f"; {top.name} got the most right, {top.correct:,} of {top.cases:,}"
     return f"The other designs are compared below{lead}."
 
 

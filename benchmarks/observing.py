@@ -60,9 +60,8 @@ def _reason(result: Result[Any]) -> str | None:
 
 
 def _faults(state: RunState) -> Iterator[str]:
-    """A `ToolError` or a denial is meant, and is no fault."""
     for entry in state.entries:
-        if isinstance(entry, journal.ToolFinished) and entry.error and not (entry.no_effect or entry.withheld):
+        if isinstance(entry, journal.ToolFinished) and entry.broke:
             yield _short(f"{entry.call.name}: {result_data(entry)['message']}")
         elif isinstance(entry, journal.HookRan) and entry.failed:
             yield _short(entry.reason or entry.hook)

@@ -26,7 +26,7 @@ class Trial:
         cost_by_model: In the order in which the models were first called.
         tools: The name of each tool call, in order.
         recovered: The subtypes of the errors that an edge led on from.
-        fault: How a tool, subagent or hook first broke. The run may have gone on from that.
+        fault: How a tool or hook first broke. The run may have gone on from that.
         draft: What the first review was given to judge, as JSON data.
         draft_is_correct: `None` if nothing was reviewed, or the draft could not be scored.
         timeline: What happened, as lines of plain text.

@@ -12,7 +12,8 @@ from tierroute.router.mcp_results import complaint_of
 from tierroute.router.mcp_session import NotStarted, Session, end_all, stop_all
 from tierroute.router.mcp_transports import Http, Stdio
 from tierroute.router.threads import on_background_loop, wait_for
-from tierroute.schemas.errors import ToolError, WorkflowError
+from tierroute.router.tool_results import Broke
+from tierroute.schemas.errors import WorkflowError
 
 # A call stops waiting for a restart before its own timeout, which would put a write that was never sent in doubt.
 SHARE_FOR_RESTART = 0.9
@@ -75,16 +76,16 @@ class Connection:
                 session.retire()  # An HTTP server that has forgotten the session turns a call away unread.
             except Exception as error:
                 raise kind_of(error)(self._about(reason_of(error))) from None
-        raise ToolError(self._about("it does not keep its sessions"))
+        raise Broke(self._about("it does not keep its sessions"))
 
     async def _connect_by(self, deadline: float) -> tuple[Session, Client]:
         try:
             async with asyncio.timeout_at(deadline):
                 return await self._connect()
         except TimeoutError:
-            raise ToolError(self._about("it did not start in time, so the call was not sent")) from None
+            raise Broke(self._about("it did not start in time, so the call was not sent")) from None
         except NotStarted as error:
-            raise ToolError(self._about(str(error))) from None
+            raise Broke(self._about(str(error))) from None
 
     def _about(self, problem: str) -> str:
         return f"MCP server {self._name!r}: {self._safe(problem)}"

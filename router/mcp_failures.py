@@ -5,14 +5,15 @@ from mcp import types
 from mcp.shared.exceptions import MCPError
 from pydantic import ValidationError
 
-from tierroute.schemas.errors import TierrouteError, ToolError, summarize
+from tierroute.router.tool_results import Broke, Declined
+from tierroute.schemas.errors import summarize
 
 # The SDK gives these codes to replies that never came or could not be read.
 NO_ANSWER = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR, types.INVALID_REQUEST)
 TURNED_AWAY = (401, 403, 429)
 
 
-class CallFailed(TierrouteError):
+class CallFailed(Declined):
     """The server answered with an error. MCP does not say whether the tool had an effect before it failed."""
 
 
@@ -31,7 +32,7 @@ class BadStatus(httpx2.RequestError):
 def kind_of(error: Exception) -> type[Exception]:
     """The exception that tells a run what became of the call."""
     if _never_arrived(error.__cause__):
-        return ToolError
+        return Broke
     if isinstance(error, MCPError) and error.code not in NO_ANSWER:
         return CallFailed
     return OutcomeUnknown

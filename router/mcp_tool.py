@@ -12,6 +12,7 @@ from tierroute.router.mcp_arguments import Arguments
 from tierroute.router.mcp_connection import Connection
 from tierroute.router.mcp_failures import CallFailed, OutcomeUnknown
 from tierroute.router.mcp_results import data_of
+from tierroute.router.tool_results import Broke
 from tierroute.schemas.errors import ToolError
 from tierroute.schemas.messages import Block
 from tierroute.steps.outputs import OutputType
@@ -65,6 +66,7 @@ def caller(connection: Connection, name: str, *, writes: bool) -> Callable[..., 
         except (CallFailed, OutcomeUnknown) as error:
             if writes:
                 raise
-            raise ToolError(str(error)) from None  # However a read ends, it has had no effect.
+            # However a read ends, it has had no effect.
+            raise (ToolError if isinstance(error, CallFailed) else Broke)(str(error)) from None
 
     return call

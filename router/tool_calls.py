@@ -12,7 +12,7 @@ from tierroute.router.gate import Gate, Held
 from tierroute.router.scope import Scope
 from tierroute.router.subagent import Subagent
 from tierroute.router.threads import call_user_code
-from tierroute.router.tool_results import MayRepeat, ToolResult, failure
+from tierroute.router.tool_results import Broke, Declined, MayRepeat, ToolResult, failure
 from tierroute.schemas.errors import ToolError, describe
 from tierroute.schemas.journal import ToolFinished, WriteStarted
 from tierroute.schemas.results import Pending, ToolCall
@@ -95,7 +95,7 @@ class ToolCalls:
         try:
             await self._invoke(tool, gate, min(tool.timeout, self._budgets.seconds_left))
         except TimeoutError:
-            await self._result(tool, gate).failed(ToolError(f"{tool.name} timed out"), no_effect=True)
+            await self._result(tool, gate).failed(Broke(f"{tool.name} timed out"), no_effect=True)
 
     async def _run_subagent(self, tool: Subagent, gate: Gate) -> None:
         self._scope.listener.tool_started(self._state, gate.check.call)
@@ -201,9 +201,11 @@ class ToolCalls:
             raise
         except ToolError as error:
             await result.failed(error, no_effect=not is_second_try)
+        except Declined as error:
+            await result.failed(ToolError(describe(error)), no_effect=False)
         except Exception as error:
             logger.warning("tool %s raised in run %s", tool.name, self._state.header.run_id, exc_info=True)
-            await result.failed(ToolError(describe(error)), no_effect=False)
+            await result.failed(Broke(describe(error)), no_effect=False)
         else:
             await result.succeeded(data)
 

@@ -7,7 +7,7 @@ from tierroute.router.gate import Denied
 from tierroute.router.hook_calls import HookCalls
 from tierroute.router.scope import Scope
 from tierroute.router.threads import uninterrupted
-from tierroute.schemas.errors import ToolError
+from tierroute.schemas.errors import TierrouteError, ToolError
 from tierroute.schemas.journal import ToolChecked, ToolFinished
 from tierroute.schemas.results import ToolCall
 from tierroute.steps.plain import byte_size, sendable, to_data, to_json
@@ -17,6 +17,14 @@ from tierroute.steps.trimming import chosen, clipped
 
 class MayRepeat(ToolError):
     """The call is not run, because an earlier one with the same arguments may have taken effect."""
+
+
+class Broke(ToolError):
+    """The tool crashed, timed out or could not be reached."""
+
+
+class Declined(TierrouteError):
+    """The tool answered with an error, and did not say whether it had an effect first."""
 
 
 class _Withheld(Exception):
@@ -33,6 +41,7 @@ def failure(
         is_json=True,
         error=error.kind,
         no_effect=no_effect,
+        broke=isinstance(error, Broke),
         denied_by=error.by if isinstance(error, Denied) else None,
         blocked_by_doubt=isinstance(error, MayRepeat),
     )
@@ -75,7 +84,8 @@ class ToolResult:
                 message = f"the call failed, and its error is withheld: {why}"
             if isinstance(message, dict) and "message" in message:
                 message = message["message"]
-            shown = error if message is None else ToolError(str(message), kind=error.kind)
+            reworded = Broke if isinstance(error, Broke) else ToolError
+            shown = error if message is None else reworded(str(message), kind=error.kind)
             self._record(self._failure(shown, no_effect=no_effect))
 
         await uninterrupted(through_hooks())

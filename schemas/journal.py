@@ -283,6 +283,8 @@ class ToolFinished(_Stamped):
     error: ToolErrorKind | None = None
     no_effect: bool = False
     denied_by: Denier | None = None
+    broke: bool = False
+    """The tool crashed, timed out or could not be reached, which unlike a refusal nobody meant."""
     withheld: bool = False
     """The tool succeeded, and `error` is there because a hook kept its result back."""
     facts: dict[str, Any] = field(default_factory=dict)

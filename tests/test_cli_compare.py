@@ -183,12 +183,25 @@ def test_no_cases_cannot_pass():
 
 @pytest.mark.parametrize("style", [[], ["--json"]])
 def test_a_reader_that_leaves_costs_neither_the_reports_nor_the_exit_code(style):
-    command = ["compare", "flow.yaml", "--cases", "cases.csv", "--simulate", "--csv", "trials.csv", *style]
+    command = ["compare", "agents.py:always_route", "--cases", "cases.csv", "--simulate", "--save", "out.json", *style]
     reading, writing = os.pipe()
     os.close(reading)
     with os.fdopen(writing) as gone:
         ran = subprocess.run([sys.executable, "-m", "tierroute", *command], stdout=gone, stderr=gone, check=False)
-    assert (ran.returncode, len(Path("trials.csv").read_text().splitlines())) == (0, 13)
+    assert (ran.returncode, json.loads(Path("out.json").read_text())["designs"][0]["correct"]) == (0, 12)
+
+
+def test_a_reader_that_leaves_midway_does_not_break_code_that_prints():
+    Path("slow.py").write_text("def route(text):\n    input()\n    print(text)\n    return {'action': 'route'}")
+    command = ["compare", "slow.py:route", "--cases", "cases.csv", "--concurrency=1", "--simulate", "--save", "o.json"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([sys.executable, "-m", "tierroute", *command], **pipes) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        process.stdin.write(b"\n" * 12)
+        process.stdin.flush()
+        assert process.wait() == 0
+    assert json.loads(Path("o.json").read_text())["designs"][0]["correct"] == 12
 
 
 def test_an_outcome_table_that_calibrate_would_refuse_is_refused_before_it_is_paid_for():
@@ -214,5 +227,4 @@ def test_a_crash_in_the_users_code_is_told_once_with_its_line(right, wrong, line
     ran = CliRunner().invoke(main, ["run", "desk/flow.yaml", "Where is A-1?", "--simulate"])
     for stderr in (compared.stderr, ran.stderr):
         (warning,) = [each for each in stderr.splitlines() if each.startswith("Warning: ")]
-        assert "NameError" in warning
-        assert warning.endswith(f"tools.py:{line})")
+        assert warning.endswith(f": NameError at {tools.resolve()}:{line}")

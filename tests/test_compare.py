@@ -27,6 +27,7 @@ from tierroute import (
     Permissions,
     Prompt,
     Quota,
+    Reject,
     Review,
     Router,
     Sandbox,
@@ -171,21 +172,35 @@ def test_a_recovery_is_shown_apart_but_an_edge_does_not_hide_a_failure_of_the_ap
     assert (design.cases, design.recovered, design.recovered_correct, design.dropped) == (2, 1, 1, {"error_api": 1})
 
 
-def test_a_tool_that_crashes_is_told_apart_from_one_that_refuses():
+@pytest.mark.parametrize(
+    ("crash", "fault"),
+    [(KeyError("stock"), "look_up: KeyError: 'stock'"), (TimeoutError(), "look_up: look_up timed out")],
+)
+def test_a_tool_that_crashes_is_told_apart_from_one_that_refuses(crash, fault):
     @tool(writes=False)
     def look_up(number: int) -> str:
         """Find it."""
-        raise KeyError("stock") if number == 2 else ToolError("not found")
+        raise crash if number == 2 else ToolError("not found")
 
     def respond(request):
         return ROUTE if request.tool_results else ToolUse("look_up", {"number": number_in(request.text)})
 
     desk, _ = simulated(Loop("work", tools=[look_up], output=Decision), respond)
     result = compare({"desk": desk}, numbered(4))
-    assert [trial.fault for trial in result.trials["desk"]] == [None, None, "look_up: KeyError: 'stock'", None]
+    assert [trial.fault for trial in result.trials["desk"]] == [None, None, fault, None]
     (warning,) = result.warnings
     assert "broke in 1 of 4 trials" in warning
-    assert warning.endswith("case 2: look_up: KeyError: 'stock'")
+    assert warning.endswith(f"case 2: {fault}")
+
+
+def test_a_subagent_that_declines_has_not_broken():
+    def decline(context):
+        raise Reject("not ours")
+
+    helper = Router(Function("decline", decline)).as_tool(name="helper", description="Ask it.")
+    desk, sim = simulated(agent([helper], output=Decision), calls_then_routes(ToolUse("helper", {"task": "Go."})))
+    assert compare({"desk": desk}, numbered(1)).warnings == []
+    assert "not ours" in sim.requests[-1].tool_results[0].text
 
 
 def test_a_hook_that_crashes_is_warned_of():
@@ -207,7 +222,7 @@ def test_a_case_of_the_wrong_shape_is_refused(fields, problem):
 def test_the_headline_names_the_most_accurate_design_even_if_two_others_come_first():
     right = {"first": 80, "poor": 20, "poorer": 10, "best": 83}
     result = compare({name: right_on(range(count)) for name, count in right.items()}, numbered(100))
-    assert result.headline.endswith("best scored highest, with 83 of 100.")
+    assert result.headline.endswith("best got the most right, 83 of 100.")
 
 
 def test_a_fault_that_a_retry_gets_past_drops_nothing():

@@ -18,7 +18,7 @@ from mcp_plain import serve_http
 from servers import until
 from support import agent, scripted
 
-from tierroute import Answer, Call, Permissions, Router, ToolError, WorkflowError
+from tierroute import Answer, Call, Case, Permissions, Router, Sandbox, ToolError, WorkflowError, compare
 from tierroute.router import mcp_session
 from tierroute.router.mcp_server import McpServer
 from tierroute.testing import Simulator, ToolUse
@@ -440,6 +440,18 @@ def test_a_write_whose_server_dies_is_in_doubt_and_the_next_call_gets_a_new_serv
     assert router.resume(paused.run_id, answers=[answer]).unwrap() == "done"
     assert plain.read("calls") == [["act", {"then": "die"}], ["act", {"x": 1}]]
     assert len(plain.read("pids")) == 2
+
+
+@pytest.mark.parametrize(
+    ("reads", "then", "broke"), [([], ERRORS[0], False), (["act"], ERRORS[0], False), (["act"], "die", True)]
+)
+def test_a_comparison_tells_a_server_that_died_from_one_that_answered_with_an_error(plain, reads, then, broke):
+    tool = plain.tool(reads=reads)
+    sim = Simulator(ToolUse(tool.name, {"then": then}), "done")
+    options = {"permissions": Permissions(allow=[tool.name]), "sandbox": Sandbox(writes=[] if reads else [tool.name])}
+    desk = Router(agent([tool]), client=sim.async_client(), **options)
+    (trial,) = compare({"desk": desk}, [Case("1", "Go.", {"output": "done"})]).trials["desk"]
+    assert (trial.outcome, len(plain.read("calls")), bool(trial.fault)) == ("correct", 1, broke)
 
 
 def test_a_read_whose_server_dies_is_an_error_that_the_loop_survives(plain):

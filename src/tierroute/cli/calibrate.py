@@ -1,7 +1,5 @@
 """`tierroute calibrate`"""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ from tierroute.benchmarks.calibration import SIGNALS, Calibration
 from tierroute.benchmarks.page_words import percent
 from tierroute.benchmarks.policies_workflow import require_routable
 from tierroute.cli.files_out import require_writable
-from tierroute.cli.terminal import json_option, one_line, say, say_aside, say_field, say_json, say_table
+from tierroute.cli.terminal import json_option, one_line, prints_aside, say, say_aside, say_field, say_json, say_table
 from tierroute.router.whole_files import replacing
 from tierroute.schemas.errors import InputError
 
@@ -59,7 +57,7 @@ def calibrate(
     out = out or (workflow and workflow.with_name(f"{workflow.stem}.calibrated.yaml"))
     _require_places(outcomes, html, workflow, out)
     if workflow:
-        with redirect_stdout(sys.stderr):  # What the workflow's module prints must not spoil --json.
+        with prints_aside():
             require_routable(workflow, wiring.get("step"))
     signals = [signal for signal in only or SIGNALS if signal not in without]
     result = calibration.calibrate(outcomes, max_loss=max_loss, max_cost=max_cost, models=models, signals=signals)
@@ -73,7 +71,7 @@ def calibrate(
             file.write(result.html())
         say_aside(f"Wrote {html}")
     if workflow and out:
-        with redirect_stdout(sys.stderr):
+        with prints_aside():
             notes = result.write_workflow(workflow, out, **wiring)
         for line in (f"Wrote {out}. Review it before use.", *notes):
             say_aside(line)

@@ -3,7 +3,6 @@
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from tierroute.cli.compare_files import write_reports
 from tierroute.cli.compare_report import show_comparison, show_gate
 from tierroute.cli.files_out import require_writable
 from tierroute.cli.report import INTERRUPTED
-from tierroute.cli.terminal import json_option, say_aside, say_chunks
+from tierroute.cli.terminal import json_option, prints_aside, say_aside, say_chunks
 from tierroute.schemas.errors import InputError, TierrouteError
 from tierroute.steps.metering import dollars
 from tierroute.steps.plain import digest
@@ -102,7 +101,7 @@ def _compare(flags: dict[str, Any]) -> int:
     if flags["outcomes"]:
         require_table_name(flags["outcomes"])
     progress = _progress_file(flags)
-    with redirect_stdout(sys.stderr):  # What the user's code prints must not spoil --json.
+    with prints_aside():
         comparison = _run(flags, flags["record"] or progress)
     checked = gate(comparison, min_scored=flags["min_scored"])
     if flags["as_json"]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tierroute.cli.terminal import say_aside
-from tierroute.schemas.errors import describe
 
 
 @contextmanager
@@ -32,7 +31,8 @@ class _OncePerPlace(logging.Handler):
             place = _place(error)
             if (type(error), place) not in self._told:
                 self._told.add((type(error), place))
-                say_aside(f"Warning: {record.getMessage()}: {describe(error)} ({place})")
+                # Not its message, which could hold what a hook is there to hide.
+                say_aside(f"Warning: {record.getMessage()}: {type(error).__name__} at {place}")
 
 
 def _place(error: BaseException) -> str:

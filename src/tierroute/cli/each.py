@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -14,7 +14,7 @@ import click
 from tierroute.cli.each_input import Table
 from tierroute.cli.each_output import require_usable, writing
 from tierroute.cli.report import INTERRUPTED, exit_code_of
-from tierroute.cli.terminal import say, say_json, say_simulated, say_table
+from tierroute.cli.terminal import prints_aside, say, say_json, say_simulated, say_table
 from tierroute.router.archive import Archive, valid_name
 from tierroute.router.batch_ids import RunIds, batch_digest
 from tierroute.router.bulk import Item
@@ -133,8 +133,7 @@ def _route(router: Router[Any], job: Job, table: Table, simulate: bool) -> _Tota
         show_pos=True,
         item_show_func=lambda _: f"${totals.cost_usd:.2f}" + (" simulated" if totals.simulated else ""),
     )
-    # What tools print must not spoil --json.
-    with redirect_stdout(sys.stderr), writing(job.out) as write, closing(results), bar:
+    with prints_aside(), writing(job.out) as write, closing(results), bar:
         for row, result in zip(bar, results, strict=True):
             totals.add(result)
             write(row, result, simulate)

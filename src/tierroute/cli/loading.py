@@ -1,7 +1,5 @@
 """Builds a router from a workflow file, connected as the command's flags ask."""
 
-import sys
-from contextlib import redirect_stdout
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +9,7 @@ import click
 import platformdirs
 
 from tierroute.cli.backend import Backend
+from tierroute.cli.terminal import prints_aside
 from tierroute.router.client import Connection, default_client
 from tierroute.router.postgres_url import without_password
 from tierroute.router.router import Router
@@ -47,7 +46,7 @@ def load(flow: Path, backend: Backend | None, **options: Any) -> Router[Any]:
     """With no backend, the router can be looked at but is connected to nothing."""
     from tierroute.router.workflow_file import WorkflowFile
 
-    with redirect_stdout(sys.stderr):  # What the workflow's module prints must not spoil --json.
+    with prints_aside():
         file = WorkflowFile(flow)
     if client := _client(backend, file.stand_in, file.model_rows):
         options["client"] = client

@@ -4,7 +4,7 @@ import getpass
 import json
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from tierroute.cli.backend import Backend, backend_for, base_url_option, simulat
 from tierroute.cli.loading import load
 from tierroute.cli.report import INTERRUPTED, exit_code_of, report
 from tierroute.cli.stored import F, existing_store, note_needed_flags, stored_options
-from tierroute.cli.terminal import say_aside
+from tierroute.cli.terminal import prints_aside, say_aside
 from tierroute.router.archive import Archive
 from tierroute.router.files import read_stream
 from tierroute.router.inputs import blocks_of_file
@@ -59,7 +59,7 @@ class _StoredRun:
     def go_on(self, verb: Callable[[Router[Any]], Result[Any]], *, is_fork: bool = False) -> None:
         router = load(self._flow, self._backend, store=self._store)
         try:
-            with redirect_stdout(sys.stderr):  # What tools print must not spoil --json.
+            with prints_aside():
                 result = verb(router)
         except KeyboardInterrupt:
             say_aside("Interrupted. `tierroute runs` lists the run, and `resume` takes it up.")

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from tierroute.cli.backend import Backend, base_url_option, require_same_backend
 from tierroute.cli.each import Job, run_each
 from tierroute.cli.loading import Place, flow_argument, load, shown, store_option
 from tierroute.cli.report import INTERRUPTED, exit_code_of, report
-from tierroute.cli.terminal import json_option, say
+from tierroute.cli.terminal import json_option, prints_aside, say
 from tierroute.router.archive import Archive
 from tierroute.router.files import read_stream
 from tierroute.router.inputs import blocks_of_file
@@ -119,7 +119,7 @@ def _require_options_that_fit(context: click.Context) -> None:
 def _route(router: Router[Any], message: Message, run_id: str | None, tenant: str | None) -> tuple[Result[Any], int]:
     run_id = new_run_id() if run_id is None else run_id
     try:
-        with redirect_stdout(sys.stderr):  # What tools print must not spoil --json.
+        with prints_aside():
             result = router.run(message, run_id=run_id, tenant=tenant)
     except KeyboardInterrupt:
         with suppress(TierrouteError):

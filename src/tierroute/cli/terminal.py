@@ -7,9 +7,9 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from datetime import UTC, datetime
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 import click
 
@@ -43,6 +43,33 @@ def _while_read(stream: TextIO) -> Iterator[None]:
         yield
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Aside:
+    """Stderr, for code that must not fail because nobody reads what it prints."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with _while_read(self._stream):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with _while_read(self._stream):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def prints_aside() -> Iterator[None]:
+    """Around the user's code, whose prints must not spoil --json."""
+    aside = cast(TextIO, _Aside(sys.stderr))
+    with redirect_stdout(aside), redirect_stderr(aside):
+        yield
 
 
 def say(text: str = "", *, err: bool = False, **style: Any) -> None:
