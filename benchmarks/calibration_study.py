@@ -44,12 +44,12 @@ def study(table: OutcomeTable, target: Target) -> Calibration:
 def _shortfall(table: OutcomeTable, target: Target) -> str | None:
     """All that is lacking at once, so that nobody labels cases twice."""
     least = math.ceil(round(1 / target.max_loss, 6)) if target.max_loss else 0
-    is_grouped, lacks = table.units < len(table), []
-    if table.units < _LEAST_UNITS and (is_grouped or least <= _LEAST_UNITS):
-        lacks.append(
-            f"it takes at least {_LEAST_UNITS} {'groups' if is_grouped else 'cases'}, and there are {table.units}"
-        )
-    if len(table) < least and least > _LEAST_UNITS:
+    loss_takes_more = least > max(len(table), _LEAST_UNITS)
+    unit = "groups" if table.units < len(table) else "cases"
+    lacks = []
+    if table.units < _LEAST_UNITS and (unit == "groups" or not loss_takes_more):
+        lacks.append(f"it takes at least {_LEAST_UNITS} {unit}, and there are {table.units}")
+    if loss_takes_more:
         lacks.append(f"one case in {len(table):,} is more than the loss allowed, so it takes at least {least:,} cases")
     return "; ".join(lacks) or None
 

@@ -257,9 +257,9 @@ def _options_of(spec: type[Any]) -> dict[str, dataclasses.Field[Any]]:
 
 def _require_options_of(kind: str, keys: Collection[str], at: OptionPath) -> None:
     """A key of another kind of step is no misspelling."""
+    own = _options_of(KINDS[kind])
     for key in keys:
-        owners = [name for name, spec in KINDS.items() if key in _options_of(spec)]
-        if owners and kind not in owners:
+        if key not in own and (owners := [name for name, spec in KINDS.items() if key in _options_of(spec)]):
             raise WorkflowError(f"kind {kind} has no {key!r}; that needs kind {' or '.join(owners)}", option=(*at, key))
 
 
