@@ -1,6 +1,8 @@
 """The small desk that most tests route through."""
 
 import os
+import subprocess
+import sys
 from typing import Literal
 
 import pytest
@@ -66,3 +68,11 @@ def ruling(verdict, replacement=None, feedback="as I see it"):
 
 def refunding(order_id="A1", **arguments):
     return ToolUse("refund", {"order_id": order_id, **arguments})
+
+
+def exit_code_unread(*arguments):
+    """Of a command whose reader has left, as `head` does."""
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as gone:
+        return subprocess.call([sys.executable, "-m", "tierroute", *arguments], stdout=gone, stderr=gone)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from support import exit_code_unread
 
 from tierroute.cli import main
 from tierroute.cli.init import EXAMPLE
@@ -184,11 +184,8 @@ def test_no_cases_cannot_pass():
 @pytest.mark.parametrize("style", [[], ["--json"]])
 def test_a_reader_that_leaves_costs_neither_the_reports_nor_the_exit_code(style):
     command = ["compare", "agents.py:always_route", "--cases", "cases.csv", "--simulate", "--save", "out.json", *style]
-    reading, writing = os.pipe()
-    os.close(reading)
-    with os.fdopen(writing) as gone:
-        ran = subprocess.run([sys.executable, "-m", "tierroute", *command], stdout=gone, stderr=gone, check=False)
-    assert (ran.returncode, json.loads(Path("out.json").read_text())["designs"][0]["correct"]) == (0, 12)
+    assert exit_code_unread(*command) == 0
+    assert json.loads(Path("out.json").read_text())["designs"][0]["correct"] == 12
 
 
 def test_a_reader_that_leaves_midway_does_not_break_code_that_prints():

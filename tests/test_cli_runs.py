@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from support import ESCALATE, ROUTE, Decision, agent, ruling, scripted
+from support import ESCALATE, ROUTE, Decision, agent, exit_code_unread, ruling, scripted
 
 from tierroute import Classify, Permissions, Review, Router, tool
 from tierroute.cli import main
@@ -231,6 +231,11 @@ def test_runs_are_listed_exported_pruned_and_deleted():
     assert [data("runs", "prune", "--older-than", age)["deleted"] for age in ("1d", "0s")] == [0, 1]
     assert data("runs", "delete", waiting[0]) == {"deleted": 1}
     assert tierroute("runs").stdout == "No runs.\n"
+
+
+def test_a_reader_that_leaves_does_not_fail_an_export():
+    paused()
+    assert exit_code_unread("runs", "export") == 0
 
 
 @pytest.mark.parametrize("by", ["step", "model", "tenant", "day"])

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 from click.testing import CliRunner
+from support import exit_code_unread
 
 from tierroute.cli import main
 from tierroute.cli.probe_stand_in import stand_in
@@ -61,6 +62,10 @@ def test_a_server_that_keeps_the_contract_passes_every_check_and_the_cost_is_its
     assert list(having("pass", report)) == list(CHECKS)
     assert (report["ok"], report["simulated"], report["cost_usd"]) == (True, True, float(sim.bill))
     assert sim.rejected == []
+
+
+def test_a_reader_that_leaves_does_not_fail_the_probe():
+    assert exit_code_unread("probe", "--simulate") == 0
 
 
 def test_a_second_probe_writes_the_cache_anew():

@@ -58,8 +58,8 @@ def _client(backend: Backend) -> Any:
 
 
 def _say_finding(finding: Finding) -> None:
-    status = click.style(f"{finding.status:<7}", fg=_COLORS[finding.status])
-    click.echo(f"  {status}  {finding.name:<{max(map(len, CHECKS))}}  {one_line(finding.seen)}")
+    name = finding.name.ljust(max(map(len, CHECKS)))
+    say(f"  {finding.status:<7}  {name}  {one_line(finding.seen)}", fg=_COLORS[finding.status])
 
 
 def _say_summary(found: list[Finding], session: ProbeSession) -> None:

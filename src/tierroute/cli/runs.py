@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +20,7 @@ from tierroute.cli.terminal import (
     one_line,
     say,
     say_aside,
+    say_chunks,
     say_field,
     say_json,
     say_simulated,
@@ -118,10 +120,14 @@ def export(run_id: str | None, store: Path, tenant: str | None, as_json: bool) -
     archive = Archive(existing_store(store), tenant)
     if run_id is not None:
         say_json(archive.export(run_id))
-        return
+    else:
+        say_chunks(_export_lines(archive))
+
+
+def _export_lines(archive: Archive) -> Iterator[str]:
     for info in archive.runs():
         with suppress(UnknownRunError):  # It was deleted since it was listed.
-            click.echo(json.dumps(archive.export(info.run_id)))
+            yield json.dumps(archive.export(info.run_id)) + "\n"
 
 
 @runs.command()
