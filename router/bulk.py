@@ -9,7 +9,7 @@ import uuid
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple, TypedDict
 
@@ -22,6 +22,7 @@ from tierroute.router.run.requests import (
     require_concurrency,
     require_same_message,
     valid_name,
+    valid_tags,
     valid_tenant,
 )
 from tierroute.router.run.results import RunView
@@ -58,11 +59,15 @@ _NO_CAP_USD = 1_000_000_000
 
 @dataclass(frozen=True)
 class Item:
-    """A message with an id of its own, by which `Router.map` finds its run wherever it stands in the batch."""
+    """A message with an id of its own, by which `Router.map` finds its run wherever it stands in the batch.
+
+    Its `tags` are added to those of the batch, and outrank them.
+    """
 
     message: Message
     _: KW_ONLY
     id: str
+    tags: Mapping[str, str] | None = field(default=None, hash=False)
 
 
 class MapOptions(TypedDict, total=False):
@@ -73,6 +78,7 @@ class MapOptions(TypedDict, total=False):
     batch_id: str | None
     deps: Any
     tenant: str | None
+    tags: Mapping[str, str] | None
 
 
 class _Open(NamedTuple):
@@ -94,8 +100,10 @@ class Batch:
         batch_id: str | None = None,
         deps: Any = None,
         tenant: str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> None:
         require_concurrency(concurrency)
+        self._tags = valid_tags(tags)
         self._engine, self._deps, self._tenant = engine, deps, valid_tenant(tenant)
         self._ids = RunIds(uuid.uuid4().hex if batch_id is None else valid_name(batch_id, "batch_id"), tenant)
         # A batch that can be resumed is counted even with no cap, since one may be given next time.
@@ -190,7 +198,8 @@ class Batch:
 
     async def _result_of(self, item: Message | Item, run_id: str) -> Result[Any]:
         try:
-            request = RunRequest(_message_of(item), run_id, deps=self._deps, tenant=self._tenant)
+            tags = self._tags | valid_tags(item.tags if isinstance(item, Item) else None)
+            request = RunRequest(_message_of(item), run_id, deps=self._deps, tenant=self._tenant, tags=tags)
             return await self._once_free(request)
         except (InputError, WorkflowError, InvalidOutput) as error:
             return self._failure(run_id, "error_rejected", str(error), retryable=False)
@@ -238,7 +247,10 @@ class Batch:
         self, run_id: str, subtype: ErrorSubtype, reason: str, *, retryable: bool, so_far: Failure | None = None
     ) -> Failure:
         """The result of an item that was not run. It is not stored."""
-        summary = {name: getattr(so_far, name) for name in RunSummary.model_fields} if so_far else _nothing_done()
+        setup = self._engine.setup
+        summary: dict[str, Any] = _nothing_done() | {"name": setup.name, "version": setup.version, "tags": self._tags}
+        if so_far:
+            summary = {name: getattr(so_far, name) for name in RunSummary.model_fields}
         summary |= {"run_id": run_id, "tenant": self._tenant}
         step = so_far.step if so_far else self._engine.workflow.first
         return Failure(**summary, subtype=subtype, reason=reason, step=step, retryable=retryable)

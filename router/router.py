@@ -55,6 +55,8 @@ CheckResult = bool | Awaitable[bool | None] | None
 class RouterOptions(TypedDict, total=False):
     """The options of a router, for the ways of building one that pass them on."""
 
+    name: str | None
+    version: str | None
     client: Any
     budget: Budget | None
     quotas: Sequence[Quota]
@@ -82,6 +84,8 @@ class Router(Generic[OutputT]):
 
     Args:
         output: The type that every ending is held to.
+        name: Whose runs are whose, where routers share a store. It leaves the runs of another name alone.
+        version: Noted in each run that it starts, to tell one deploy's runs from another's.
         client: Any client of the anthropic SDK, sync or async, or a `Backend`. By default it is the environment's.
         budget: The ceiling on each run, on top of its steps' own.
         quotas: Ceilings shared by all runs on the store.
@@ -104,6 +108,8 @@ class Router(Generic[OutputT]):
         self,
         *steps: BaseStep,
         output: type[OutputT] | TypeForm[OutputT] | None = None,
+        name: str | None = None,
+        version: str | None = None,
         client: Any = None,
         budget: Budget | None = None,
         quotas: Sequence[Quota] = (),
@@ -142,6 +148,8 @@ class Router(Generic[OutputT]):
             retries=retries,
             throttles=Throttles(max_in_flight, workflow.table),
             make_deps=make_deps,
+            name=name,
+            version=version,
         )
         self._engine = _checked_engine(setup)
 
@@ -231,6 +239,7 @@ class Router(Generic[OutputT]):
         facts: Mapping[str, Any] | None = None,
         deps: Any = None,
         tenant: str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> Result[OutputT]:
         """Route one message until the run ends or pauses.
 
@@ -242,8 +251,10 @@ class Router(Generic[OutputT]):
             facts: What you know to be true. Every model step is shown it.
             deps: Handed to tools and functions. It is never stored, and no model sees it.
             tenant: Whose run it is. A verb that is given another tenant does not find it.
+            tags: Your own labels, by which runs are found and their costs grouped. No model sees them.
         """
-        return wait_for(self._engine.start(RunRequest(message, run_id, history, instructions, facts, deps, tenant)))
+        request = RunRequest(message, run_id, history, instructions, facts, deps, tenant, tags)
+        return wait_for(self._engine.start(request))
 
     async def arun(self, message: Message, **options: Unpack[RunOptions]) -> Result[OutputT]:
         """The async form of `run`. If it is cancelled, `resume` takes the run up where it stopped."""
@@ -329,6 +340,7 @@ class Router(Generic[OutputT]):
         batch_id: str | None = None,
         deps: Any = None,
         tenant: str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> Generator[Result[OutputT], None, None]:
         """Route many messages, and give one result for each, in their order. Closing it cancels the open runs.
 
@@ -341,8 +353,9 @@ class Router(Generic[OutputT]):
             batch_id: Your own name for the batch. Under a known one, each item's run is returned or continued.
         """
         require_items(items, Iterable)
-        batch = Batch(self._engine, concurrency=concurrency, budget=budget, batch_id=batch_id, deps=deps, tenant=tenant)
-        return batch.results(items)
+        return Batch(
+            self._engine, concurrency=concurrency, budget=budget, batch_id=batch_id, deps=deps, tenant=tenant, tags=tags
+        ).results(items)
 
     def amap(
         self, items: Iterable[Message | Item] | AsyncIterable[Message | Item], **options: Unpack[MapOptions]

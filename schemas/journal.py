@@ -66,6 +66,14 @@ class RunStarted(_Stamped):
     """For a fork, the run that its line of forks began with."""
     launch: dict[str, Any] = field(default_factory=dict)
     """How the command line started it."""
+    name: str | None = None
+    """That of the router or wrapped client that started it, as is `version`."""
+    version: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    thread: str | None = None
+    """The id of the chat that it is a turn of."""
+    source: Literal["run", "call"] = "run"
+    """A `call` is one call of a wrapped client, which has no workflow."""
 
 
 @dataclass(kw_only=True)

@@ -212,6 +212,10 @@ class RunSummary(Value):
     turns: int
     receipt: list[ReceiptLine]
     simulated: bool
+    name: str | None = None
+    version: str | None = None
+    tags: dict[str, str] = {}
+    thread: str | None = None
 
 
 class Success(RunSummary, Generic[OutputT]):

@@ -1,12 +1,16 @@
 """What a store says of its runs without reading their journals."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
+
+from pydantic import Field
 
 from tierroute.schemas.results import Cost, ErrorSubtype, Pending, Value
 
 RunSubtype = Literal["queued", "running", "interrupted", "paused", "success", ErrorSubtype]
+RunKind = Literal["run", "call", "thread"]
 OPEN_SUBTYPES = ("queued", "running", "interrupted", "paused")
 
 
@@ -15,6 +19,9 @@ class RunInfo(Value):
 
     Attributes:
         origin: For a fork, the run that its line of forks began with.
+        name: That of the router or wrapped client that started it, as is `version`.
+        thread: The id of the chat that it is a turn of.
+        kind: A `call` is one call of a wrapped client. A `thread` is a chat's own record, and no run.
     """
 
     run_id: str
@@ -28,6 +35,11 @@ class RunInfo(Value):
     origin: str | None
     started_at: datetime
     updated_at: datetime
+    name: str | None = None
+    version: str | None = None
+    tags: dict[str, str] = Field(default_factory=dict)
+    thread: str | None = None
+    kind: RunKind = "run"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +48,8 @@ class RunQuery:
 
     Attributes:
         after: The `started_at` and `run_id` of the last run of the page before.
+        tags: A run must have each of these, and may have more.
+        since: The earliest start. `until` is the first that is too late.
     """
 
     subtype: RunSubtype | None = None
@@ -43,3 +57,26 @@ class RunQuery:
     origin: str | None = None
     after: tuple[datetime, str] | None = None
     limit: int = 500
+    name: str | None = None
+    version: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
+    thread: str | None = None
+    kinds: tuple[RunKind, ...] = ("run", "call")
+    since: datetime | None = None
+    until: datetime | None = None
+
+    def fits(self, info: RunInfo) -> bool:
+        """Whether the run belongs in the answer, if `limit` leaves room for it."""
+        return (
+            info.kind in self.kinds
+            and self.subtype in (None, info.subtype)
+            and self.tenant in (None, info.tenant)
+            and self.origin in (None, info.origin)
+            and self.name in (None, info.name)
+            and self.version in (None, info.version)
+            and self.thread in (None, info.thread)
+            and self.tags.items() <= info.tags.items()
+            and (self.since is None or self.since <= info.started_at)
+            and (self.until is None or info.started_at < self.until)
+            and (self.after is None or (info.started_at, info.run_id) < self.after)
+        )

@@ -69,6 +69,7 @@ class Engine:
                 return await self._resume_if_needed(held_lease, state, inputs)
             deps = await self._driver.prepare(request.deps)
             header.at, header.had_deps, header.launch = time.time(), deps is not None, dict(self.setup.launch)
+            header.name, header.version = self.setup.name, self.setup.version
             journal = Journal(held_lease, RunState(header), stored=0)
             return await self._driver.drive(journal, replace(inputs, deps=deps))
 

@@ -35,6 +35,14 @@ class Setup:
     throttles: Throttles
     make_deps: Callable[[], Any] | None
     launch: Mapping[str, Any] = field(default_factory=dict)
+    name: str | None = None
+    version: str | None = None
+
+    def __post_init__(self) -> None:
+        for option, value in (("name", self.name), ("version", self.version)):
+            if value is not None and not (isinstance(value, str) and value.isprintable() and 0 < len(value) <= 256):
+                expected = "expected text of 1 to 256 printable characters"
+                raise WorkflowError(f"{option}: {expected}, not {value!r:.60}", option=(option,))
 
     @cached_property
     def agents(self) -> list[AgentNode]:

@@ -40,6 +40,8 @@ KINDS: dict[str, type[BaseStep]] = {
     kind.kind: kind for kind in (Classify, Loop, Review, Prompt, Call, Function, Ask, Learned)
 }
 _ROUTER_OPTIONS = (
+    "name",
+    "router_version",
     "output",
     "budget",
     "quotas",
@@ -101,10 +103,13 @@ class WorkflowFile(Generic[RouterT]):
                 self._data, ("version", "module", "steps", "stand_in", *_ROUTER_OPTIONS), ("version", "steps"), ()
             )
             if self._data["version"] != 1:
-                raise WorkflowError("version: this release reads version 1", option=("version",))
+                problem = "version: this release reads version 1; the router's own version goes in router_version"
+                raise WorkflowError(problem, option=("version",))
             self._module = self._import(self._data["module"]) if "module" in self._data else None
             self.steps: list[BaseStep] = _each(self._step)(self._data["steps"], ("steps",))
             self.options = self._read({key: self._data[key] for key in _ROUTER_OPTIONS if key in self._data}, ())
+            if "router_version" in self.options:  # In a file, `version` is that of its format.
+                self.options["version"] = _text(self.options.pop("router_version"), "router_version")
             self.stand_in = self._named(self._data["stand_in"], ("stand_in",)) if "stand_in" in self._data else None
 
     @property
@@ -311,6 +316,13 @@ def _at(at: OptionPath) -> Iterator[None]:
         yield
     except WorkflowError as error:
         raise WorkflowError(error.problem, option=(*at, *error.option)) from None
+
+
+def _text(value: Any, key: str) -> str | None:
+    """YAML reads 1.10 as the number 1.1, so it cannot be turned back into text."""
+    if not isinstance(value, str | None):
+        raise WorkflowError(f"{key}: expected text; put it in quotes", option=(key,))
+    return value
 
 
 def _is_custom_kind(value: object) -> bool:

@@ -79,6 +79,11 @@ def info_of(state: RunState) -> RunInfo:
         origin=header.origin,
         started_at=datetime.fromtimestamp(header.at, UTC),
         updated_at=_updated_at(state),
+        name=header.name,
+        version=header.version,
+        tags=header.tags,
+        thread=header.thread,
+        kind=header.source,
     )
 
 

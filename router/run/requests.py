@@ -13,6 +13,8 @@ from tierroute.schemas.journal import RunStarted
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.messages import Answer, Message
 
+MAX_TAGS = 32
+
 
 def new_run_id() -> str:
     return f"run_{uuid.uuid4().hex}"
@@ -28,6 +30,21 @@ def valid_tenant(tenant: str | None) -> str | None:
     return None if tenant is None else valid_name(tenant, "tenant")
 
 
+def valid_tags(tags: Mapping[str, str] | None) -> dict[str, str]:
+    """A copy. Tags are listed with their run and written at each of its turns, so they must stay small."""
+    if tags is None:
+        return {}
+    if not isinstance(tags, Mapping):
+        raise InputError(f"tags must be a dict of text, such as {{'channel': 'mail'}}, not {type(tags).__name__}")
+    if len(tags) > MAX_TAGS:
+        raise InputError(f"a run can have {MAX_TAGS} tags, not {len(tags)}")
+    for key, value in tags.items():
+        if not (isinstance(key, str) and key.isprintable() and 0 < len(key) <= 64 and "=" not in key):
+            raise InputError(f"a tag's key must be text of 1 to 64 printable characters with no '=', not {key!r:.60}")
+        valid_name(value, f"the tag {key!r}")
+    return dict(tags)
+
+
 class SubmitOptions(TypedDict, total=False):
     """The options of a new run that can be stored."""
 
@@ -36,6 +53,7 @@ class SubmitOptions(TypedDict, total=False):
     instructions: str | None
     facts: Mapping[str, Any] | None
     tenant: str | None
+    tags: Mapping[str, str] | None
 
 
 class RunOptions(SubmitOptions, total=False):
@@ -55,6 +73,7 @@ class RunRequest:
     facts: Mapping[str, Any] | None = None
     deps: Any = None
     tenant: str | None = None
+    tags: Mapping[str, str] | None = None
 
     async def read(self, workflow: Workflow) -> RunStarted:
         """The run's header. Files and long input are read on a thread, as other runs share the event loop."""
@@ -72,6 +91,7 @@ class RunRequest:
             instructions=instructions_of(self.instructions),
             facts=data_of(self.facts or {}, "facts"),
             tenant=valid_tenant(self.tenant),
+            tags=valid_tags(self.tags),
         )
 
 

@@ -83,9 +83,14 @@ class RunView:
     def _summary(self) -> dict[str, Any]:
         state, receipt = self._state, receipt_of(self._state.attempts)
         usage = sum((line.usage for line in receipt), Usage())
+        root = state.root.header
         return {
             "run_id": state.header.run_id,
-            "tenant": state.root.header.tenant,
+            "tenant": root.tenant,
+            "name": root.name,
+            "version": root.version,
+            "tags": root.tags,
+            "thread": root.thread,
             "forked_from": state.fork and state.fork.parent,
             "path": state.path,
             "edges": _edges(state),

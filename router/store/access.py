@@ -100,12 +100,14 @@ def _threads(pid: int) -> ThreadPoolExecutor:
 
 
 def each_run(store: Store, query: RunQuery) -> Iterator[RunInfo]:
-    """All that fit, read `query.limit` at a time."""
+    """All that fit, read a page at a time. A store may ignore the fields of a query that are newer than it is."""
+    if query.until and not query.after:
+        query = replace(query, after=(query.until, ""))
     while True:
-        yield from (page := store.runs(query))
-        if len(page) < query.limit:
+        yield from filter(query.fits, page := store.runs(query))
+        if len(page) < query.limit or (query.since and page[-1].started_at < query.since):
             return
-        query = replace(query, after=(page[-1].started_at, page[-1].run_id))
+        query = replace(query, after=(page[-1].started_at, page[-1].run_id), limit=max(query.limit, RunQuery.limit))
 
 
 def _fault(problem: str) -> WorkflowError:

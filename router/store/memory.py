@@ -77,7 +77,7 @@ class MemoryStore:
 
     def runs(self, query: RunQuery) -> list[RunInfo]:
         with self._lock:
-            fitting = (info for info in map(self._current, self._infos.values()) if _fits(info, query))
+            fitting = (info for info in map(self._current, self._infos.values()) if query.fits(info))
             latest = heapq.nlargest(query.limit, fitting, key=lambda info: (info.started_at, info.run_id))
         return [info.model_copy(deep=True) for info in latest]
 
@@ -213,9 +213,3 @@ class _Quotas:
             _, call_id = heapq.heappop(self._expiry_heap)
             if call_id in self._open and self._open[call_id].expires_at <= now:
                 self.settle(call_id)
-
-
-def _fits(info: RunInfo, query: RunQuery) -> bool:
-    wanted = ((query.subtype, info.subtype), (query.tenant, info.tenant), (query.origin, info.origin))
-    is_next = query.after is None or (info.started_at, info.run_id) < query.after
-    return is_next and all(value in (None, actual) for value, actual in wanted)

@@ -44,7 +44,7 @@ from tierroute.steps.kinds.linear_model import LinearModel
 from tierroute.steps.tools.tool import Tool
 from tierroute.steps.values.json_data import digest
 
-_UNUSED_IN_TRIALS = ("store", "launch")
+_UNUSED_IN_TRIALS = ("name", "version", "store", "launch")
 _VALUES = (str, bytes, bytearray, Number, PurePath, date, time, timedelta, UUID, range, AnyUrl, type(None))
 _MCP_CONNECTION = ("tierroute.router.mcp.connection", "McpConnection")  # By name, since the extra may be missing.
 _MAX_DEPTH = 100
