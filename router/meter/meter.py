@@ -1,45 +1,27 @@
-"""The one way to make a paid call: bound it, reserve its worst case, send it, settle it, and retry a passing fault."""
+"""The one way to make a paid call: bound it, reserve its worst case, send it, settle it, retry, and fall back."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
 
 from tierroute.router.backend.errors import ApiFailure
-from tierroute.router.backend.protocol import OnText, RouterBackend
+from tierroute.router.backend.protocol import RouterBackend
+from tierroute.router.meter.calls import ModelCall, Sendable
+from tierroute.router.meter.fallback import Chain, Unanswered
 from tierroute.router.meter.ledger import Ledger
 from tierroute.router.meter.replies import read_reply
 from tierroute.router.meter.reservations import Reservation, require_within, reserve, settle
-from tierroute.router.meter.retries.backoff import with_retries
+from tierroute.router.meter.retries.backoff import given_up, with_retries
 from tierroute.router.meter.retries.throttle import Throttles
 from tierroute.schemas.journal import CallAnswered, CallFailed
-from tierroute.schemas.models import Model, ModelTable
-from tierroute.steps.conversation.history import Conversation
+from tierroute.schemas.models import ModelTable
 from tierroute.steps.costs.ceiling import OutputTokenRange, WorstCase, with_margin
 from tierroute.steps.costs.pricing import served_by
-from tierroute.steps.outcomes import StepFailed, WindowFull
+from tierroute.steps.outcomes import StepFailed
 
 
-@dataclass
-class ModelCall:
-    """A request to make, and the model's row that prices it.
-
-    Attributes:
-        cache_tail: Whether to write the conversation to the cache, for a next turn to read.
-        listen: Called before each attempt. If it gives a function, the attempt's text is streamed to that.
-        last_answerer: The model that answered this conversation last, if a gateway put it in the place of `model`.
-    """
-
-    conversation: Conversation
-    model: Model
-    output: OutputTokenRange
-    cache_tail: bool = False
-    listen: Callable[[], OnText | None] | None = None
-    last_answerer: str | None = None
-
-    @property
-    def model_id(self) -> str:
-        return str(self.conversation.settings["model"])
+__all__ = ["Meter", "ModelCall"]
 
 
 @dataclass(frozen=True)
@@ -54,22 +36,22 @@ class Meter:
 
     async def call(self, call: ModelCall, ledger: Ledger) -> CallAnswered:
         """Raises `StepFailed` if a limit or the API stands in the way, and `Halt` at the ledger's cap."""
-        output = _within_model_limit(call)
         if (seconds := ledger.seconds_left) <= 0:
             raise ledger.first_to_expire().out_of_time()
-        attempt, throttle = partial(self._attempt, call, output, ledger), self.throttles.of(call.model.id)
+        chain = self._chain(call, ledger) if call.stand_ins else None
         try:
             async with asyncio.timeout(seconds):
-                reservation, reply = await with_retries(attempt, throttle, self.retries, lambda: ledger.seconds_left)
+                reservation, reply = await (chain.answer() if chain else self._with_retries(call, ledger))
         except TimeoutError:
-            raise ledger.first_to_expire().out_of_time() from None
+            too_late = ledger.first_to_expire().out_of_time()
+            raise chain.out_of_time(too_late) if chain else too_late from None
         except ApiFailure as failure:
-            raise _given_up(failure, ledger.seconds_left) from None
+            raise given_up(failure, ledger.seconds_left) from None
         # What server tools add cannot be reserved.
         require_within(reservation.entry, reply, ledger, may_pass=call.conversation.has_server_tools)
         return reply
 
-    async def count_tokens(self, conversation: Conversation) -> int | None:
+    async def count_tokens(self, conversation: Sendable) -> int | None:
         """An input bound from the API's own count, where it can give one. It is free."""
         length = len(conversation.messages)
         if length not in conversation.counted:
@@ -82,20 +64,30 @@ class Meter:
             conversation.counted = {length: with_margin(tokens) if tokens else None}
         return conversation.counted[length]
 
+    def _with_retries(self, call: ModelCall, ledger: Ledger) -> Awaitable[tuple[Reservation, CallAnswered]]:
+        attempt = partial(self._attempt, ledger, call)
+        return with_retries(attempt, self.throttles.of(call.model.id), self.retries, lambda: ledger.seconds_left)
+
+    def _chain(self, call: ModelCall, ledger: Ledger) -> Chain[tuple[Reservation, CallAnswered]]:
+        attempt, address = partial(self._attempt, ledger), self.backend.address
+        return Chain(call, ledger, attempt, throttles=self.throttles, address=address, retries=self.retries)
+
     async def _attempt(
-        self, call: ModelCall, output: OutputTokenRange, ledger: Ledger
+        self, ledger: Ledger, call: ModelCall, patience: float | None = None
     ) -> tuple[Reservation, CallAnswered]:
         """It is settled whatever happens: an attempt with no outcome would be on no receipt."""
-        reservation = await self._reserve(call, output, ledger)
+        reservation = await self._reserve(call, _within_model_limit(call), ledger)
         outcome: CallAnswered | CallFailed | None = None
         may_be_sent = False
         try:
             await ledger.commit()
             may_be_sent = True
-            outcome = reply = await self._send(call, reservation.entry.max_tokens)
+            sending = self._send(call, reservation.entry.max_tokens)
+            outcome = reply = await (sending if patience is None else _within(patience, sending))
+            reply.stand_in = call.in_place_of and call.model_id
         except ApiFailure as failure:
             outcome = CallFailed(reason=str(failure), unconfirmed=failure.maybe_billed, simulated=failure.simulated)
-            outcome.window_is_full = failure.window_is_full
+            outcome.window_is_full = failure.window_is_full and not call.in_place_of
             raise
         finally:
             outcome = outcome or CallFailed(reason="given up before the reply came", unconfirmed=may_be_sent)
@@ -147,7 +139,15 @@ class Meter:
         if call.last_answerer:  # A gateway that has answered with a dearer model may do so again.
             again = of_model(served_by(call.last_answerer, call.model, self.table))
             worst = max(worst, again, key=lambda each: each.usd(output.wanted))
-        return await reserve(ledger, call.model_id, worst, output)
+        return await reserve(ledger, call.model_id, worst, output, in_place_of=call.in_place_of)
+
+
+async def _within(seconds: float, sending: Awaitable[CallAnswered]) -> CallAnswered:
+    try:
+        async with asyncio.timeout(seconds):
+            return await sending
+    except TimeoutError:
+        raise Unanswered(seconds) from None
 
 
 def _within_model_limit(call: ModelCall) -> OutputTokenRange:
@@ -155,11 +155,3 @@ def _within_model_limit(call: ModelCall) -> OutputTokenRange:
     if call.output.least > limit:
         raise StepFailed("error_truncated", f"{call.model_id} gives {limit:,} tokens at most")
     return OutputTokenRange(min(call.output.wanted, limit), call.output.least)
-
-
-def _given_up(failure: ApiFailure, seconds_left: float) -> StepFailed:
-    if failure.window_is_full:
-        return WindowFull(str(failure))
-    is_late = failure.retry_after and failure.retry_after >= seconds_left
-    why = f"; it asks for a wait of {failure.retry_after:.0f} seconds, past the deadline" if is_late else ""
-    return StepFailed("error_api", f"{failure}{why}", cause=failure.cause, retryable=failure.retryable)

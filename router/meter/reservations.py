@@ -17,7 +17,9 @@ class Reservation(NamedTuple):
     grant: Grant | None
 
 
-async def reserve(ledger: Ledger, model_id: str, worst: WorstCase, output: OutputTokenRange) -> Reservation:
+async def reserve(
+    ledger: Ledger, model_id: str, worst: WorstCase, output: OutputTokenRange, *, in_place_of: str | None = None
+) -> Reservation:
     """Raises `StepFailed` if what is spent leaves too little. If only open calls are in the way, it waits for them."""
     async with ledger.queue.turn:
         max_tokens, grant = await _max_tokens(ledger, worst, output), None
@@ -27,6 +29,7 @@ async def reserve(ledger: Ledger, model_id: str, worst: WorstCase, output: Outpu
         entry = CallReserved(
             turn=0, model=model_id, input_tokens=worst.input_tokens, max_tokens=max_tokens, usd=worst.usd(max_tokens)
         )
+        entry.in_place_of = in_place_of
         ledger.open(entry)
     return Reservation(entry, grant)
 

@@ -4,10 +4,14 @@ It only ever grows. Thinking blocks are signed against everything before them, s
 To get smaller, it is `restarted` as a new conversation.
 """
 
+import math
+from copy import copy
 from typing import Any
 
+from tierroute.schemas.fallback import nearest_effort
 from tierroute.schemas.journal import CallAnswered
 from tierroute.schemas.messages import Block
+from tierroute.schemas.models import Model
 from tierroute.steps.conversation.encoding import Encodings, MessagesToSend
 from tierroute.steps.conversation.media import Media, objects_in
 from tierroute.steps.conversation.tags import GO_ON, is_note, note
@@ -19,6 +23,8 @@ from tierroute.steps.values.json_data import byte_size, text_block, texts_of, to
 BYTES_PER_TOKEN = 2.5
 """For estimates where nothing can count. It is on the low side for prose and for JSON, and no budget rests on it."""
 _LAST_WORDS_BYTES = 2000
+_MOST_TOKENIZER_RATIO = 1.5
+"""Models from 4.7 on count about 30% more tokens than earlier ones for the same text, and more for some."""
 
 
 class Conversation:
@@ -47,6 +53,9 @@ class Conversation:
         self._reentry: list[Block] = []
         """On a later visit, the model's last words and the message that followed them."""
         self._container: str | None = None
+        self.last_measure: CallAnswered | None = None
+        """The reply from which its size is known. That size holds only for the model that gave the reply."""
+        self._output_tokens = 0
         self._measured_tokens = 0
         self._unmeasured_bytes = byte_size(settings)
         for message in history:
@@ -100,7 +109,7 @@ class Conversation:
         self._container = reply.container or self._container
         if reply.usage.prompt_tokens:
             self._measured_tokens, self._unmeasured_bytes = reply.usage.prompt_tokens, 0
-            self.unmeasured_media = Media()
+            self.unmeasured_media, self.last_measure = Media(), reply
 
     def keep(self, reply: CallAnswered) -> None:
         """Add the model's turn as it came, but for empty text blocks, which the API sends and will not take back."""
@@ -108,6 +117,7 @@ class Conversation:
         self.messages.append({"role": "assistant", "content": content})
         # Hidden thinking is billed again as input, so bytes would miss it.
         self._measured_tokens += reply.usage.output_tokens or byte_size(content)
+        self._output_tokens += reply.usage.output_tokens
         # A server tool's result at the end is one that the model has yet to read.
         if content and content[-1]["type"].endswith("_tool_result"):
             self._note_unread(content[-1])
@@ -121,6 +131,17 @@ class Conversation:
         fresh.opening, fresh.summary, fresh._reentry = self.opening, summary, self._reentry
         fresh.work_starts_at, fresh._container = 1 + len(self._reentry), self._container
         return fresh
+
+    def for_model(self, model_id: str, model: Model) -> "Conversation":
+        """The conversation as it stands, to be sent once to this model. The two share their messages."""
+        sent = copy(self)
+        sent.settings, sent.counted = _settings_for(self.settings, model_id, model), {}
+        if self.last_measure and (self.last_measure.stand_in or self.settings["model"]) != model_id:
+            # Another model's count is no bound: its tokenizer may differ, and it leaves out thinking it cannot read.
+            sent._measured_tokens = math.ceil(self._output_tokens * _MOST_TOKENIZER_RATIO)
+            sent._unmeasured_bytes = byte_size(sent.settings) + byte_size(self.messages)
+            sent.unmeasured_media = Media().including(self.messages)
+        return sent
 
     def prompt(self) -> dict[str, Any]:
         """The request as `count_tokens` takes it."""
@@ -138,6 +159,14 @@ class Conversation:
         """The last user turn is written. The one before is marked too, since a read looks back only 20 blocks."""
         recent = range(max(len(self.messages) - 3, 0), len(self.messages))
         return [index for index in recent if self.messages[index]["role"] == "user"][-2:]
+
+
+def _settings_for(settings: dict[str, Any], model_id: str, model: Model) -> dict[str, Any]:
+    config = dict(settings.get("output_config", {}))
+    if "effort" in config:
+        config["effort"] = nearest_effort(config["effort"], model)
+    changed = settings | {"model": model_id, "output_config": {key: value for key, value in config.items() if value}}
+    return {key: value for key, value in changed.items() if value}
 
 
 def without_facts(content: list[Block]) -> list[Block]:

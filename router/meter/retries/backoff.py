@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tierroute.router.backend.errors import ApiFailure
 from tierroute.router.meter.retries.throttle import Throttle
+from tierroute.steps.outcomes import StepFailed, WindowFull
 
 T = TypeVar("T")
 
@@ -33,6 +34,14 @@ async def with_retries(
                 raise
         await asyncio.sleep(wait)
     raise AssertionError("count() has no end")
+
+
+def given_up(failure: ApiFailure, seconds_left: float) -> StepFailed:
+    if failure.window_is_full:
+        return WindowFull(str(failure))
+    is_late = failure.retry_after and failure.retry_after >= seconds_left
+    why = f"; it asks for a wait of {failure.retry_after:.0f} seconds, past the deadline" if is_late else ""
+    return StepFailed("error_api", f"{failure}{why}", cause=failure.cause, retryable=failure.retryable)
 
 
 async def _in_turn(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 from tierroute.router.backend.errors import ApiFailure
+from tierroute.router.meter.retries.breaker import Breakers
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.models import ModelTable
 from tierroute.schemas.spec import suggest
@@ -91,6 +92,8 @@ class Throttles:
         self._default = by_name.get("*", MAX_IN_FLIGHT)
         self._limits: dict[str, int] = {}
         self._throttles: dict[tuple[int, str], Throttle] = {}
+        self.breakers = Breakers()
+        """Kept here, since whoever shares what is known of a model's rate limits shares what is known of its health."""
         for name, most in by_name.items():
             if type(most) is not int or most < 1:
                 raise _fault("expected a whole number, 1 or more, or such numbers by model")
