@@ -219,6 +219,8 @@ class CallReserved(_Stamped):
     for_summary: bool = False
     key: str | None = None
     """Names a call that is no turn of its step's conversation, within the visit."""
+    in_place_of: str | None = None
+    """If `model` is a stand-in, the model that the call was meant for."""
 
 
 @dataclass(kw_only=True)
@@ -243,6 +245,8 @@ class CallAnswered(_CallOutcome):
     simulated: bool
     model: str | None = None
     """The model that answered, if it was not the one asked for."""
+    stand_in: str | None = None
+    """The id that the request was sent with, if it went to a stand-in."""
 
 
 @dataclass(kw_only=True)

@@ -20,7 +20,6 @@ from tierroute.steps.costs.ceiling import OutputTokenRange, WorstCase, with_marg
 from tierroute.steps.costs.pricing import served_by
 from tierroute.steps.outcomes import StepFailed
 
-
 __all__ = ["Meter", "ModelCall"]
 
 
