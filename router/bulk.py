@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.lifecycle.engine import Engine
+from tierroute.router.lifecycle.ownership import require_own
 from tierroute.router.meter.quotas import BATCH_CAP
 from tierroute.router.run.requests import (
     RunRequest,
@@ -232,6 +233,7 @@ class Batch:
         header, so_far = await request.read(self._engine.workflow), None
         with suppress(UnknownRunError):
             state = await self._engine.ask(Archive(self._engine.store, self._tenant).stopped_state, header.run_id)
+            require_own(state.header, self._engine.setup.name, InputError)
             require_same_message(state.header, header)
             stored = RunView(self._engine.workflow, state).result()
             if not (isinstance(stored, Failure) and can_go_on(stored)):

@@ -23,12 +23,19 @@ from typing_extensions import TypeForm
 
 from tierroute.router.backend.custom import backend_of
 from tierroute.router.bulk import Batch, Item, MapOptions, require_items
-from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.lifecycle.engine import Engine
 from tierroute.router.lifecycle.setup import Setup, require_valid
 from tierroute.router.meter.retries.throttle import MAX_IN_FLIGHT, Throttles
 from tierroute.router.run.events import in_sync, streamed
-from tierroute.router.run.requests import ForkOptions, ForkRequest, ResumeOptions, ResumeRequest, RunOptions, RunRequest
+from tierroute.router.run.requests import (
+    ForkOptions,
+    ForkRequest,
+    ResumeOptions,
+    ResumeRequest,
+    RunFilters,
+    RunOptions,
+    RunRequest,
+)
 from tierroute.router.store.access import StoreOption, open_store
 from tierroute.router.threads import wait_for
 from tierroute.router.tiers import tier_steps
@@ -373,40 +380,54 @@ class Router(Generic[OutputT]):
     async def aget(self, run_id: str, *, tenant: str | None = None) -> Result[OutputT]:
         return await self._engine.get(run_id, tenant)
 
+    def status(self, run_id: str, *, tenant: str | None = None) -> RunInfo:
+        """Where a run stands, even while a worker is driving it: its subtype, its step and its cost so far."""
+        return self._engine.archive(tenant).info(run_id)
+
+    async def astatus(self, run_id: str, *, tenant: str | None = None) -> RunInfo:
+        return await self._engine.ask(self._engine.archive(tenant).info, run_id)
+
     def runs(
-        self, *, subtype: RunSubtype | None = None, tenant: str | None = None, limit: int | None = None
+        self,
+        *,
+        subtype: RunSubtype | None = None,
+        tenant: str | None = None,
+        limit: int | None = None,
+        **filters: Unpack[RunFilters],
     ) -> list[RunInfo]:
-        """The store's runs, the last one started first."""
-        return list(self._archive(tenant).runs(subtype, limit))
+        """The runs that fit, the last one started first. `since` and `until` go by when they started."""
+        return self._engine.archive(tenant).routers_runs(subtype, limit, **filters)
 
     async def aruns(
-        self, *, subtype: RunSubtype | None = None, tenant: str | None = None, limit: int | None = None
+        self,
+        *,
+        subtype: RunSubtype | None = None,
+        tenant: str | None = None,
+        limit: int | None = None,
+        **filters: Unpack[RunFilters],
     ) -> list[RunInfo]:
-        return await self._engine.ask(partial(self.runs, subtype=subtype, tenant=tenant, limit=limit))
+        return await self._engine.ask(partial(self.runs, subtype=subtype, tenant=tenant, limit=limit, **filters))
 
     def export(self, run_id: str, *, tenant: str | None = None) -> dict[str, Any]:
         """All that is stored of a run, as JSON data."""
-        return self._archive(tenant).export(run_id)
+        return self._engine.archive(tenant).export(run_id)
 
     async def aexport(self, run_id: str, *, tenant: str | None = None) -> dict[str, Any]:
-        return await self._engine.ask(self._archive(tenant).export, run_id)
+        return await self._engine.ask(self._engine.archive(tenant).export, run_id)
 
     def delete(self, run_id: str, *, tenant: str | None = None) -> None:
         """Forget a run, though not what quotas have counted of it. Its id then starts a new run."""
-        self._archive(tenant).delete(run_id)
+        self._engine.archive(tenant).delete(run_id)
 
     async def adelete(self, run_id: str, *, tenant: str | None = None) -> None:
-        await self._engine.ask(self._archive(tenant).delete, run_id)
+        await self._engine.ask(self._engine.archive(tenant).delete, run_id)
 
     def prune(self, *, older_than: timedelta, tenant: str | None = None) -> int:
         """Delete the runs that ended longer ago than this, and count them. Paused and interrupted runs stay."""
-        return self._archive(tenant).prune(older_than)
+        return self._engine.archive(tenant).prune(older_than)
 
     async def aprune(self, *, older_than: timedelta, tenant: str | None = None) -> int:
-        return await self._engine.ask(self._archive(tenant).prune, older_than)
-
-    def _archive(self, tenant: str | None) -> Archive:
-        return Archive(self._engine.store, tenant)
+        return await self._engine.ask(self._engine.archive(tenant).prune, older_than)
 
     def as_tool(self, name: str, description: str, *, max_result_bytes: int = MAX_RESULT_BYTES) -> Tool[[str], OutputT]:
         """This router as a subagent: a tool that takes a `task`, works on it in its own context, and gives its output.

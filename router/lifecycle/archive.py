@@ -1,44 +1,53 @@
 """Reading and removing stored runs. None of it needs a workflow, or executes anything."""
 
+import heapq
 import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from itertools import islice
-from typing import Any, get_args
+from itertools import groupby, islice
+from typing import Any, Unpack, get_args
 
 from tierroute.router.lifecycle.deletion import delete_due, leased
+from tierroute.router.lifecycle.ownership import belongs_to_another
 from tierroute.router.run.journal import fold, is_as_listed, recover
-from tierroute.router.run.requests import valid_name, valid_tenant
+from tierroute.router.run.requests import RunFilters, query_of, valid_name, valid_tenant
 from tierroute.router.store import Store, busy
 from tierroute.router.store.access import each_run
 from tierroute.router.store.json_text import entry_to_json
 from tierroute.schemas.errors import InputError, RunBusyError, StoreError, UnknownRunError
 from tierroute.schemas.journal import Entry, RunStarted
-from tierroute.schemas.runs import OPEN_SUBTYPES, RunInfo, RunQuery, RunSubtype
+from tierroute.schemas.runs import OPEN_SUBTYPES, RunInfo, RunKind, RunQuery, RunSubtype
 from tierroute.schemas.spec import suggest
 from tierroute.steps.outcomes import can_go_on
 from tierroute.steps.state.run_state import RunState
 
 
 class Archive:
-    """A store as one tenant sees it, to whom another's run does not exist. With no tenant, it shows every run."""
+    """A store as one tenant sees it, to whom another's run does not exist. With no tenant, it shows every run.
 
-    def __init__(self, store: Store, tenant: str | None = None) -> None:
+    With a router's `name`, nor does a run of another name exist. One with no name is found, but is never pruned.
+    """
+
+    def __init__(self, store: Store, tenant: str | None = None, name: str | None = None) -> None:
         self._store = store
         self._tenant = valid_tenant(tenant)
+        self._name = None if name is None else valid_name(name, "name")
 
     def info(self, run_id: str) -> RunInfo:
         info = self._store.info(valid_name(run_id))
         if info is None or self._tenant not in (None, info.tenant):
             raise self._unknown(run_id)
+        self._require_name(run_id, info.name)
         return info
 
     def journal(self, run_id: str) -> list[Entry]:
         entries = self._store.read(valid_name(run_id))
         if not (entries and isinstance(entries[0], RunStarted) and self._tenant in (None, entries[0].tenant)):
             raise self._unknown(run_id)
+        self._require_name(run_id, entries[0].name)
         return entries
 
     def state(self, run_id: str) -> RunState:
@@ -53,19 +62,41 @@ class Archive:
             raise busy(run_id)
         return state
 
-    def runs(self, subtype: RunSubtype | None = None, limit: int | None = None) -> Iterator[RunInfo]:
+    def runs(
+        self,
+        subtype: RunSubtype | None = None,
+        limit: int | None = None,
+        *,
+        kinds: tuple[RunKind, ...] = RunQuery.kinds,
+        **filters: Unpack[RunFilters],
+    ) -> Iterator[RunInfo]:
         if subtype is not None and subtype not in get_args(RunSubtype):
             raise InputError(f"there is no subtype {subtype!r}; {suggest(subtype, get_args(RunSubtype))}")
         if limit is not None and (type(limit) is not int or limit < 1):
             raise InputError(f"limit must be a whole number, 1 or more, not {limit!r}")
-        query = RunQuery(subtype=subtype, tenant=self._tenant, limit=min(limit or RunQuery.limit, RunQuery.limit))
-        return islice(each_run(self._store, query), limit)
+        page = min(limit or RunQuery.limit, RunQuery.limit)
+        query = replace(query_of(**filters), subtype=subtype, tenant=self._tenant, kinds=kinds, limit=page)
+        return islice(each_run(self._store, replace(query, name=self._name)), limit)
+
+    def routers_runs(
+        self, subtype: RunSubtype | None = None, limit: int | None = None, **filters: Unpack[RunFilters]
+    ) -> list[RunInfo]:
+        """What a router lists: no wrapped calls, but the open runs that it may have begun before it had its name."""
+        lists = [self.runs(subtype, limit, kinds=("run",), **filters)]
+        if self._name is not None:
+            whole = Archive(self._store, self._tenant)
+            for each in get_args(RunSubtype):
+                if each in OPEN_SUBTYPES and subtype in (None, each):
+                    lists.append(info for info in whole.runs(each, kinds=("run",), **filters) if info.name is None)
+        merged = heapq.merge(*lists, key=lambda info: (info.started_at, info.run_id), reverse=True)
+        # A run whose subtype changes meanwhile can be in two of the lists.
+        return list(islice((next(same) for _, same in groupby(merged, lambda info: info.run_id)), limit))
 
     def latest(self) -> RunInfo:
         if self._tenant is None:
             raise InputError("give a run_id, or a tenant whose latest run is to go on")
-        if info := next(self.runs(limit=1), None):
-            return info
+        if found := self.routers_runs(limit=1):
+            return found[0]
         raise UnknownRunError(f"this store has no run of the tenant {self._tenant!r}")
 
     def export(self, run_id: str) -> dict[str, Any]:
@@ -89,7 +120,9 @@ class Archive:
         cutoff = datetime.fromtimestamp(max(time.time() - older_than.total_seconds(), 0), UTC)
 
         def is_old(info: RunInfo | None) -> bool:
-            return info is not None and info.subtype not in OPEN_SUBTYPES and info.updated_at < cutoff
+            if info is None or self._name not in (None, info.name):  # A fork can have a name that its original lacks.
+                return False
+            return info.subtype not in OPEN_SUBTYPES and info.updated_at < cutoff
 
         def is_due(state: RunState) -> bool:
             # Were it forgotten, trying it again would make its writes again.
@@ -97,13 +130,18 @@ class Archive:
             return is_old(self._store.info(state.header.run_id)) and not is_needed
 
         deleted, seen = 0, set[str]()
-        for info in filter(is_old, each_run(self._store, RunQuery(tenant=self._tenant, after=(cutoff, "")))):
+        query = RunQuery(tenant=self._tenant, name=self._name, after=(cutoff, ""))
+        for info in filter(is_old, each_run(self._store, query)):
             if info.run_id not in seen:
                 with suppress(RunBusyError):
                     gone, judged = delete_due(self._store, info.run_id, is_due)
                     deleted += gone
                     seen.update(judged if judged[1:] else ())
         return deleted
+
+    def _require_name(self, run_id: str, owner: str | None) -> None:
+        if self._name is not None and owner not in (None, self._name):
+            raise UnknownRunError(belongs_to_another(run_id, owner, self._name))
 
     def _unknown(self, run_id: str) -> UnknownRunError:
         whose = f" of the tenant {self._tenant!r}" if self._tenant else ""

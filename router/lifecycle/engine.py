@@ -10,6 +10,7 @@ from tierroute.router.approvals.answers import expiries, new_answers
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.lifecycle.driver import Driver, LocalDriver, RunInputs
 from tierroute.router.lifecycle.forks import forked, inherit, relatives_writes
+from tierroute.router.lifecycle.ownership import require_own
 from tierroute.router.lifecycle.resume_checks import require_same
 from tierroute.router.lifecycle.setup import Setup
 from tierroute.router.run.events import Emit, Listener
@@ -37,6 +38,9 @@ class Engine:
         self.setup = setup
         self.workflow, self.store, self.lease_seconds = setup.workflow, setup.store, setup.lease_seconds
         self._driver = driver or LocalDriver(setup)
+
+    def archive(self, tenant: str | None = None) -> Archive:
+        return Archive(self.store, tenant, self.setup.name)
 
     def listener(self, emit: Emit | None = None, text_from: Collection[str] | None = None) -> Listener:
         streamed_steps = self.workflow.streamed_steps
@@ -76,28 +80,33 @@ class Engine:
     async def resume(
         self, request: ResumeRequest, listener: Listener | None = None, *, cap: Quota | None = None
     ) -> Result[Any]:
-        archive = Archive(self.store, request.tenant)
+        archive = self.archive(request.tenant)
         # Before the lease, so that no tenant can keep another's run busy.
         info = await self.ask(archive.latest if request.run_id is None else lambda: archive.info(str(request.run_id)))
         async with holding(self.store, info.run_id, self.lease_seconds) as held_lease:
             state = fold(await self.ask(archive.journal, info.run_id))
+            require_own(state.header, self.setup.name)
             return await self._resume_if_needed(held_lease, state, RunInputs(request.deps, listener, cap), request)
 
     async def go_on(self, run_id: str, admit: Callable[[RunState], object]) -> Result[Any]:
         """As `start` does for a known id, so no limit is tried again. `admit` can refuse the run by raising."""
         async with holding(self.store, run_id, self.lease_seconds) as held_lease:
-            admit(state := fold(await self.ask(Archive(self.store).journal, run_id)))
+            state = fold(await self.ask(Archive(self.store).journal, run_id))
+            require_own(state.header, self.setup.name)  # Not as unknown, which would keep it from the right worker.
+            admit(state)
             return await self._resume_if_needed(held_lease, state, RunInputs())
 
     async def fork(self, request: ForkRequest) -> Result[Any]:
-        entries = await self.ask(Archive(self.store, request.tenant).journal, request.run_id)
+        entries = await self.ask(self.archive(request.tenant).journal, request.run_id)
         state = forked(entries, new_run_id(), request.at, request.visit)
+        require_own(replace(state.header, run_id=request.run_id), self.setup.name)
+        state.header.name, state.header.version = self.setup.name, self.setup.version
         async with holding(self.store, state.header.run_id, self.lease_seconds) as held_lease:
             news: list[Entry] = [RunResumed(budget=request.budget)] if request.budget else []
             return await self._continue(Journal(held_lease, state, stored=0), news, RunInputs(request.deps))
 
     async def get(self, run_id: str, tenant: str | None) -> Result[Any]:
-        return RunView(self.workflow, await self.ask(Archive(self.store, tenant).stopped_state, run_id)).result()
+        return RunView(self.workflow, await self.ask(self.archive(tenant).stopped_state, run_id)).result()
 
     async def ask(self, call: Callable[..., T], *arguments: Any) -> T:
         """Call something that uses the store."""
@@ -107,7 +116,7 @@ class Engine:
         """The stored run with this id, which must have been started with the same message."""
         if not (entries := await self.ask(self.store.read, header.run_id)):
             return None
-        _require_same_request((state := fold(entries)).header, header)
+        _require_same_request((state := fold(entries)).header, header, self.setup.name)
         return state
 
     async def _resume_if_needed(
@@ -152,9 +161,10 @@ class Engine:
             yield
 
 
-def _require_same_request(stored: RunStarted, new: RunStarted) -> None:
+def _require_same_request(stored: RunStarted, new: RunStarted, name: str | None) -> None:
     if stored.tenant != new.tenant:
         raise InputError(f"the run id {new.run_id!r} is taken by a run that has another tenant, or none")
+    require_own(stored, name, InputError)
     require_same_message(stored, new)
 
 

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any, TypedDict
 
 from tierroute.router.readers.messages import blocks_of, data_of, history_of, instructions_of, is_short_text
@@ -12,6 +13,7 @@ from tierroute.schemas.errors import InputError
 from tierroute.schemas.journal import RunStarted
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.messages import Answer, Message
+from tierroute.schemas.runs import RunQuery
 
 MAX_TAGS = 32
 
@@ -155,6 +157,33 @@ class ForkRequest:
 
     def __post_init__(self) -> None:
         require_budget(self.budget)
+
+
+class RunFilters(TypedDict, total=False):
+    """What a list of runs can be narrowed by, beside subtype and tenant. `RunQuery` says what each means."""
+
+    version: str | None
+    tags: Mapping[str, str] | None
+    thread: str | None
+    since: datetime | None
+    until: datetime | None
+
+
+def query_of(
+    *,
+    version: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    thread: str | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+) -> RunQuery:
+    for what, text in (("version", version), ("thread", thread)):
+        if text is not None:
+            valid_name(text, what)
+    for what, moment in (("since", since), ("until", until)):
+        if moment is not None and not (isinstance(moment, datetime) and moment.utcoffset() is not None):
+            raise InputError(f"{what} must be a datetime with a time zone, such as datetime.now(UTC), not {moment!r}")
+    return RunQuery(version=version, tags=valid_tags(tags), thread=thread, since=since, until=until)
 
 
 def require_budget(budget: Budget | None) -> None:

@@ -97,7 +97,7 @@ class Dispatcher(Generic[OutputT]):
         _require_no_deps(options)
         request = ResumeRequest(valid_name(run_id), **options)
         await self._link.connect()
-        await self._follow_temporal(await self._engine.ask(Archive(self._engine.store, request.tenant).info, run_id))
+        await self._follow_temporal(await self._engine.ask(self._engine.archive(request.tenant).info, run_id))
         if _may_go_on(await _when_free(self._engine.resume)(request)):
             await self._link.wake(run_id)
 
@@ -113,7 +113,7 @@ class Dispatcher(Generic[OutputT]):
 
     async def acancel(self, run_id: str, *, tenant: str | None = None) -> None:
         # Before the lease, so that no tenant can keep another's run busy, or reach its workflow.
-        await self._engine.ask(Archive(self._engine.store, tenant).info, run_id)
+        await self._engine.ask(self._engine.archive(tenant).info, run_id)
         try:
             was_open = await cancel_stored(self._engine, run_id, tenant)
         except RunBusyError:
@@ -128,7 +128,7 @@ class Dispatcher(Generic[OutputT]):
         return wait_for(self.aresult(run_id, seconds=seconds, tenant=tenant))
 
     async def aresult(self, run_id: str, *, seconds: float | None = None, tenant: str | None = None) -> Result[OutputT]:
-        archive, delay = Archive(self._engine.store, tenant), 0.02
+        archive, delay = self._engine.archive(tenant), 0.02
         async with asyncio.timeout(None if seconds is None else _valid_seconds(seconds, "seconds")):
             while True:
                 result = await self._engine.ask(self._settled, archive, run_id)
