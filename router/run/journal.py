@@ -71,7 +71,7 @@ def info_of(state: RunState) -> RunInfo:
         run_id=header.run_id,
         tenant=header.tenant,
         subtype=error.subtype if error else "paused" if pending else "success" if stopped else "running",
-        step=state.visit.step,
+        step=state.visit.step if stopped else state.next_step or state.visit.step,
         pending=pending,
         retryable=bool(error and error.retryable),
         cost_usd=state.own_usd,

@@ -36,8 +36,6 @@ class OldStore(MemoryStore):
 def store(request, tmp_path):
     makers = {"memory": MemoryStore, "sqlite": lambda: SqliteStore(tmp_path / "runs.db"), "old": OldStore}
     return makers[request.param]()
-        request.param
-    ]()
 
 
 def asking(store, name=None, **options):
