@@ -73,6 +73,7 @@ class RouterOptions(TypedDict, total=False):
     store: StoreOption
     lease_seconds: float
     retries: int
+    fallback: Mapping[str, Sequence[str]] | None
     max_in_flight: int | Mapping[str, int]
     model_table: Sequence[Model]
     make_deps: Callable[[], Any] | None
@@ -102,6 +103,7 @@ class Router(Generic[OutputT]):
         store: Where runs are kept: the path of a SQLite file, or a store. By default in this router's memory.
         lease_seconds: How long after its worker dies a run can be taken up by another.
         retries: How often a request is sent again after a passing fault. The client's own setting is not used.
+        fallback: For each model, those that stand in for it in an outage, in order: `{"opus": ["sonnet"]}`.
         max_in_flight: The most calls at once to each model, or that by model, with `*` for the rest.
         model_table: Rows that add to or replace the built-in prices and limits.
         make_deps: Called for each `run` or `resume` that is given no `deps`.
@@ -126,6 +128,7 @@ class Router(Generic[OutputT]):
         store: StoreOption = None,
         lease_seconds: float = 30,
         retries: int = 3,
+        fallback: Mapping[str, Sequence[str]] | None = None,
         max_in_flight: int | Mapping[str, int] = MAX_IN_FLIGHT,
         model_table: Sequence[Model] = (),
         make_deps: Callable[[], Any] | None = None,
@@ -144,6 +147,7 @@ class Router(Generic[OutputT]):
             data_policy=data_policy,
             model_table=model_table,
             sandbox=sandbox,
+            fallback=fallback,
         )
         workflow = Workflow(spec)
         setup = Setup(

@@ -37,7 +37,7 @@ class TextWithdrawn(Value):
 
 
 class ModelReplied(Value):
-    """A model's reply has come, with what it cost."""
+    """A model's reply has come, with what it cost. `in_place_of` is set if `model` stood in for another."""
 
     type: Literal["model_replied"] = "model_replied"
     step: str
@@ -45,6 +45,7 @@ class ModelReplied(Value):
     stop_reason: str | None
     usage: Usage
     cost_usd: Cost
+    in_place_of: str | None = None
 
 
 class ToolStarted(Value):

@@ -41,7 +41,7 @@ class Fallback:
 
 
 def stand_ins_for(
-    model_id: str, names: object, table: ModelTable, policy: DataPolicy | None = None, *, at: OptionPath = ()
+    model_id: str | None, names: object, table: ModelTable, policy: DataPolicy | None = None, *, at: OptionPath = ()
 ) -> Sequence[StandIn]:
     """One model's list, checked. `at` is where it is within the option `fallback`."""
     if not isinstance(names, list | tuple):

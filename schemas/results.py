@@ -68,6 +68,7 @@ class ReceiptLine(Value):
     """What one step spent on one model. A subagent's steps are named after its tool, as in `researcher/search`.
 
     `cost_usd` includes `unconfirmed_usd`: the full reservations of attempts whose bill is unknown.
+    `in_place_of` is set if `model` stood in for another.
     """
 
     step: str
@@ -78,6 +79,7 @@ class ReceiptLine(Value):
     unconfirmed_calls: int
     unconfirmed_usd: Cost
     cache_hit_rate: float
+    in_place_of: str | None = None
 
 
 class EdgeTaken(Value):
@@ -89,11 +91,12 @@ class EdgeTaken(Value):
 
 
 class Judgement(Value):
-    """What one visit to a `Review` made of its draft."""
+    """What one visit to a `Review` made of its draft. `by_stand_in` says that it was not its own model's word."""
 
     step: str
     verdict: Verdict
     feedback: str
+    by_stand_in: bool = False
 
 
 class ToolCall(Value):

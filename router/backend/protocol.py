@@ -66,6 +66,11 @@ class RouterBackend(Backend):
     """A backend as a router holds it: one that fails only in known ways, and says what it can of its server."""
 
     @property
+    def allows_stand_ins(self) -> bool:
+        """Whether a failing model's requests may go to another. Not where it is that model which is being measured."""
+        return True
+
+    @property
     @abstractmethod
     def address(self) -> str:
         """Tells one server's recorded replies from another's. It is empty for the default client."""
@@ -101,6 +106,10 @@ class Wrapper(RouterBackend):
 
     def __init__(self, wrapped: RouterBackend) -> None:
         self.wrapped = wrapped
+
+    @property
+    def allows_stand_ins(self) -> bool:
+        return self.wrapped.allows_stand_ins
 
     @property
     def address(self) -> str:

@@ -1,6 +1,7 @@
 """A step's model calls. Each is answered from the journal if it was made before, and otherwise through the meter."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,6 +16,8 @@ from tierroute.steps.costs.ceiling import Account, OutputTokenRange, WorstCase
 from tierroute.steps.outcomes import Halt, StepFailed, WindowFull
 from tierroute.steps.state.records import ModelRequest
 
+_CACHE_SECONDS = 300
+
 
 async def call_for_turn(scope: AgentScope, turn: int, output: OutputTokenRange) -> CallAnswered:
     """One turn of the open step's own conversation."""
@@ -24,6 +27,7 @@ async def call_for_turn(scope: AgentScope, turn: int, output: OutputTokenRange) 
         return reply
     call = _call(scope, conversation, output)
     call.cache_tail, call.last_answerer = state.visit.step in scope.workflow.cached_steps, last.model if last else None
+    call.cached_by = _warm_stand_in(conversation) if call.stand_ins and call.cache_tail else None
     call.listen = partial(scope.listener.begin_attempt, state.step_label)
     return await scope.meter.call(call, ledger)
 
@@ -118,7 +122,17 @@ class _SideLedger(_JournalLedger):
 
 
 def _call(scope: AgentScope, conversation: Conversation, output: OutputTokenRange) -> ModelCall:
-    return ModelCall(conversation, scope.model(conversation.settings["model"]), output)
+    model_id = conversation.settings["model"]
+    model, stand_ins = scope.model(model_id), scope.stand_ins(scope.step, model_id)
+    if conversation.last_measure and conversation.last_measure.stand_in:
+        conversation = conversation.for_model(model_id, model)
+    return ModelCall(conversation, model, output, stand_ins=stand_ins)
+
+
+def _warm_stand_in(conversation: Conversation) -> str | None:
+    """Each change of model writes the whole conversation to another cache, so a stand-in keeps it while it is warm."""
+    last = conversation.last_measure
+    return last.stand_in if last and time.time() - last.at < _CACHE_SECONDS else None
 
 
 def _replayed(

@@ -49,6 +49,7 @@ _ROUTER_OPTIONS = (
     "hooks",
     "data_policy",
     "retries",
+    "fallback",
     "max_in_flight",
     "lease_seconds",
     "model_table",

@@ -37,7 +37,7 @@ class Meter:
         """Raises `StepFailed` if a limit or the API stands in the way, and `Halt` at the ledger's cap."""
         if (seconds := ledger.seconds_left) <= 0:
             raise ledger.first_to_expire().out_of_time()
-        chain = self._chain(call, ledger) if call.stand_ins else None
+        chain = self._chain(call, ledger) if call.stand_ins and self.backend.allows_stand_ins else None
         try:
             async with asyncio.timeout(seconds):
                 reservation, reply = await (chain.answer() if chain else self._with_retries(call, ledger))

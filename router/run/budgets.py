@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from operator import attrgetter
 
 from tierroute.router.run.scope import AgentScope
 from tierroute.schemas.journal import Entry, RunResumed
@@ -80,21 +81,23 @@ def _as_resumed(scope: AgentScope) -> tuple[Budget, Budget]:
 def _less_reviews(run: Account, scope: AgentScope, worst: WorstCase, *, is_drafting: bool) -> Account:
     """A review reads what the open step has read, the evidence that it has not, and the draft that is to come."""
     state = scope.state
-    reviews = [(step, scope.model(step.model)) for step in scope.workflow.reviews_ahead[state.visit.step]]
+    reviews = scope.workflow.reviews_ahead[state.visit.step]
     if not reviews or (run.budget.usd is None and run.budget.tokens is None):
         return run
     conversation = state.conversations.get(state.visit.step)
     read_by_caller = conversation.input_bound if conversation else byte_size(state.message_text)
     read = worst.input_tokens if is_drafting else read_by_caller
     unread = state.evidence_bytes.total() - state.evidence_bytes[state.visit.step]
-    needs = [
-        review.need(model, read + min(unread, review.evidence_bytes), state.step_spend[review.name])
-        for review, model in reviews
-    ]
-    per_token = [Spend(WorstCase.of(model, 1).input_usd * COUNT_MARGIN, tokens=1) for _, model in reviews]
+    needs, per_token = [], []
+    for review in reviews:  # Each at its dearest model, so that a stand-in can afford what the first could.
+        stand_ins = scope.stand_ins(scope.workflow.steps[review.name], review.model)
+        models = [scope.model(review.model), *(each.model for each in stand_ins)]
+        to_read, spent = read + min(unread, review.evidence_bytes), state.step_spend[review.name]
+        needs.append(max((review.need(model, to_read, spent) for model in models), key=attrgetter("usd")))
+        per_token.append(Spend(max(WorstCase.of(model, 1).input_usd for model in models) * COUNT_MARGIN, tokens=1))
     kept_back, kept_per_token = Spend.total(needs), Spend.total(per_token)
     # Those are at the usual regional price, and GovCloud's is higher.
-    dearer = max(scope.backend.regional_multiplier(step.model) for step, _ in reviews) / REGIONAL_MULTIPLIER
+    dearer = max(scope.backend.regional_multiplier(step.model) for step in reviews) / REGIONAL_MULTIPLIER
     kept_back.usd *= dearer
     kept_per_token.usd *= dearer
     return run._replace(kept_back=kept_back, kept_per_token=kept_per_token)

@@ -80,8 +80,15 @@ def _event_for(entry: journal.Entry, state: RunState) -> Event | None:
         case journal.RunStopped(why=str(why)):
             return events.StepLeft(step=step, to=None, why=why)
         case journal.CallAnswered(stop_reason=stop_reason, usage=usage, usd=usd):
-            model = state.request_of(entry).model
-            return events.ModelReplied(step=step, model=model, stop_reason=stop_reason, usage=usage, cost_usd=usd)
+            request = state.request_of(entry)
+            return events.ModelReplied(
+                step=step,
+                model=request.model,
+                stop_reason=stop_reason,
+                usage=usage,
+                cost_usd=usd,
+                in_place_of=request.reserved.in_place_of,
+            )
         case journal.ToolFinished(denied_by=str()):
             return events.ToolDenied(**state.denials[-1].model_dump())
         case journal.ToolFinished(held=ToolCall()):

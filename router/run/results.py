@@ -121,20 +121,21 @@ def _edges(state: RunState) -> list[EdgeTaken]:
 
 
 def receipt_of(attempts: list[ModelRequest]) -> list[ReceiptLine]:
-    groups: defaultdict[tuple[str, str], list[ModelRequest]] = defaultdict(list)
+    groups: defaultdict[tuple[str, str, str | None], list[ModelRequest]] = defaultdict(list)
     for attempt in attempts:
-        groups[attempt.step, attempt.model].append(attempt)
-    return [_receipt_line(step, model, group) for (step, model), group in groups.items()]
+        groups[attempt.step, attempt.model, attempt.reserved.in_place_of].append(attempt)
+    return [_receipt_line(*key, group) for key, group in groups.items()]
 
 
 @exact_arithmetic
-def _receipt_line(step: str, model: str, attempts: list[ModelRequest]) -> ReceiptLine:
+def _receipt_line(step: str, model: str, in_place_of: str | None, attempts: list[ModelRequest]) -> ReceiptLine:
     replies = [attempt.outcome for attempt in attempts if isinstance(attempt.outcome, CallAnswered)]
     unconfirmed = [attempt.reserved.usd for attempt in attempts if attempt.is_unconfirmed]
     usage = sum((reply.usage for reply in replies), Usage())
     return ReceiptLine(
         step=step,
         model=model,
+        in_place_of=in_place_of,
         calls=len(replies) + len(unconfirmed),
         usage=usage,
         cache_hit_rate=usage.cache_hit_rate,

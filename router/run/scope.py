@@ -17,6 +17,7 @@ from tierroute.router.run.results import RunView
 from tierroute.router.tracing import Tracing
 from tierroute.router.workflow.data_policy import regions_of
 from tierroute.router.workflow.graph import Workflow
+from tierroute.schemas.fallback import StandIn
 from tierroute.schemas.journal import Entry
 from tierroute.schemas.limits import Permissions, Quota
 from tierroute.schemas.models import Model
@@ -90,6 +91,10 @@ class AgentScope:
     def model(self, model_id: str) -> Model:
         """The header has no row for a model that came into the workflow after the run began."""
         return self.state.header.models.get(model_id) or self.workflow.models[model_id]
+
+    def stand_ins(self, step: BaseStep, model_id: str) -> Sequence[StandIn]:
+        """At the prices that the run began with."""
+        return [StandIn(each.id, self.model(each.id)) for each in self.workflow.stand_ins(step, model_id)]
 
     def context(self) -> Context:
         return context_of(self.state, self.view.output_of, self.deps)

@@ -107,9 +107,11 @@ def _size_faults(root: AgentNode) -> Faults:
     """In subagents too, since a variant can change their models after they were checked."""
     for agent in root.agents():
         for step, use in agent.workflow.model_uses:
-            is_limited = limits_schemas(use.model) and not use.is_guess
-            if use.schema and is_limited and (problem := over_limits(use.schema)):
-                problem = f"output: {problem} on {use.model}; Sonnet 5.6 and Opus 5.6 have no such limit"
+            models = [use.model, *(each.id for each in agent.workflow.stand_ins(step, use.model))]
+            limited = None if use.is_guess else next(filter(limits_schemas, models), None)
+            if use.schema and limited and (problem := over_limits(use.schema)):
+                model = limited if limited == use.model else f"its stand-in {limited}"
+                problem = f"output: {problem} on {model}; Sonnet 5.6 and Opus 5.6 have no such limit"
                 yield WorkflowError(problem, step=agent.prefix + step.name, option=("output",))
 
 

@@ -1,6 +1,6 @@
 """A workflow: steps and rules that have been checked against each other, and what follows from their graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import UnionType
@@ -10,12 +10,13 @@ from pydantic import InstanceOf
 
 from tierroute.router.workflow.learned_file import LearnedModel
 from tierroute.schemas.errors import WorkflowError
+from tierroute.schemas.fallback import Fallback, StandIn, stand_ins_for
 from tierroute.schemas.journal import RunStarted
 from tierroute.schemas.limits import Budget, DataPolicy, Permissions, Quota
 from tierroute.schemas.messages import Block
 from tierroute.schemas.models import Model, ModelTable
 from tierroute.schemas.spec import Spec, repeats, suggest
-from tierroute.steps.edges.references import means_verdict
+from tierroute.steps.edges.references import BY_STAND_IN, means_verdict
 from tierroute.steps.edges.routing import Route, tests_of
 from tierroute.steps.hooks import Hook
 from tierroute.steps.kinds.base import BaseStep, ModelUse, Reviewer
@@ -49,6 +50,7 @@ class WorkflowSpec(Spec):
     data_policy: DataPolicy | None
     model_table: Sequence[Model]
     sandbox: Sandbox | None
+    fallback: Mapping[str, Sequence[str]] | None = None
 
     def fault(self, problem: str, *option: str | int) -> WorkflowError:
         return WorkflowError(problem, option=option)
@@ -69,6 +71,8 @@ class Workflow:
         self.steps = {
             step.name: step.with_models_found(self.table.wire_id, LearnedModel.load) for step in _distinct(spec)
         }
+        self.fallback = Fallback(spec.fallback, self.table, self.policy)
+        self._own_stand_ins = {name: self._checked_stand_ins(step) for name, step in self.steps.items()}
         self.first = spec.steps[0].name
         self.graph = _graph(self.steps)
         try:
@@ -100,8 +104,10 @@ class Workflow:
     @cached_property
     def models(self) -> dict[str, Model]:
         """The table's row for each model id that can be sent."""
-        summarizers = [step.summarized_by or SUMMARY_MODEL for step in self.steps.values() if step.compacts_at]
-        ids = [*(use.model for _, use in self.model_uses), *map(self.table.wire_id, summarizers)]
+        compacted = (step for step in self.steps.values() if step.compacts_at)
+        uses = [(step, use.model) for step, use in self.model_uses]
+        uses += [(step, self.table.wire_id(step.summarized_by or SUMMARY_MODEL)) for step in compacted]
+        ids = [*(model_id for _, model_id in uses), *(each.id for use in uses for each in self.stand_ins(*use))]
         return {model_id: row for model_id in ids if (row := self.table.find(model_id))}
 
     @cached_property
@@ -145,6 +151,13 @@ class Workflow:
             if step.output_type.is_text and not step.as_reviewer and self._is_heard(name)
         }
 
+    def stand_ins(self, step: BaseStep, model_id: str) -> Sequence[StandIn]:
+        """For one of the models that this step sends to, in order. They are no part of its pins."""
+        own = self._own_stand_ins[step.name]
+        if own is None or (step.own_stand_ins and model_id != step.model_uses[0].model):
+            return self.fallback.of(model_id)
+        return own
+
     def layers(self, step: BaseStep) -> tuple[Permissions, Permissions]:
         return self.permissions, step.rules or _NO_RULES
 
@@ -185,6 +198,8 @@ class Workflow:
         step = self.steps[name]
         if (review := step.as_reviewer) and means_verdict(fields, shape_of(step.output_type).fields):
             return review.first_ruling.shape.field("verdict")
+        if review and list(fields) == [BY_STAND_IN] and BY_STAND_IN not in shape_of(step.output_type).fields:
+            return Shape.of({"type": "boolean"})
         shape = Shape.union(shape_of(maker.output_type) for maker in self.producers_after(name))
         if list(fields) == [WHOLE] and not shape.fields:
             return shape
@@ -204,6 +219,16 @@ class Workflow:
             if shape.is_enumerable and all(any(t.holds_for(value) for t in rivals) for value in shape.listed):
                 return False
         return True
+
+    def _checked_stand_ins(self, step: BaseStep) -> Sequence[StandIn] | None:
+        """Its own model is left out, so that steps can share a list and a variant can take any model."""
+        if step.own_stand_ins is None:
+            return None
+        try:
+            listed = stand_ins_for(None, step.own_stand_ins, self.table, self.policy)
+        except WorkflowError as error:
+            raise step.fault(error.problem, *error.option) from None
+        return [each for each in listed if each.id != step.model_uses[0].model]
 
     def _is_heard(self, speaker: str) -> bool:
         waiting, seen = [speaker], {name for name, step in self.steps.items() if step.model_uses}

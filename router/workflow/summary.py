@@ -7,6 +7,7 @@ from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.money import exact_arithmetic
 from tierroute.schemas.spec import exact
 from tierroute.steps.costs.ceiling import Spend, WorstCase, dollars
+from tierroute.steps.kinds.base import Reviewer
 
 
 @exact_arithmetic
@@ -28,12 +29,18 @@ def _starved_steps(workflow: Workflow) -> Iterator[str]:
         name, floor = step.name, WorstCase.of(workflow.models[use.model], 0).usd(use.room.least)
         never = f"{name} can never call {use.model if step.model_uses[1:] else 'its model'}"
         reviews = workflow.reviews_ahead[name]
-        kept = sum(review.need(workflow.models[review.model], use.room.least, Spend()).usd for review in reviews)
+        kept = sum(_kept_for(review, workflow, use.room.least) for review in reviews)
         if floor > exact(step.limits.usd or 0):
             yield f"{never}: its own budget is under the {dollars(floor)} that a call reserves."
         elif workflow.budget.usd is not None and floor + kept > exact(workflow.budget.usd):
             what = "a call and the review after it reserve" if kept else "a call reserves"
             yield f"{never}: the run's budget is under the {dollars(floor + kept)} that {what}."
+
+
+def _kept_for(review: Reviewer, workflow: Workflow, tokens_to_read: int) -> Decimal:
+    stand_ins = workflow.stand_ins(workflow.steps[review.name], review.model)
+    models = [workflow.models[review.model], *(each.model for each in stand_ins)]
+    return max(review.need(model, tokens_to_read, Spend()).usd for model in models)
 
 
 def mermaid(workflow: Workflow) -> str:
@@ -53,7 +60,8 @@ def mermaid(workflow: Workflow) -> str:
 
 def _caption(workflow: Workflow, name: str) -> str:
     step = workflow.steps[name]
-    if models := dict.fromkeys(use.model for use in step.model_uses):
+    chains = ([use.model, *(each.id for each in workflow.stand_ins(step, use.model))] for use in step.model_uses)
+    if models := dict.fromkeys(map(" or else ".join, chains)):
         return _escape(", ".join([step.kind, *models, dollars(ceiling(workflow, [name]))]))
     return " ".join([step.kind, *step.toolbox])
 

@@ -54,7 +54,9 @@ class Conversation:
         """On a later visit, the model's last words and the message that followed them."""
         self._container: str | None = None
         self.last_measure: CallAnswered | None = None
-        """The reply from which its size is known. That size holds only for the model that gave the reply."""
+        """The reply from which its size is known. That size holds only for the model that gave it."""
+        self._measured_by: str | None = None
+        self._original: Conversation | None = None
         self._output_tokens = 0
         self._measured_tokens = 0
         self._unmeasured_bytes = byte_size(settings)
@@ -110,6 +112,7 @@ class Conversation:
         if reply.usage.prompt_tokens:
             self._measured_tokens, self._unmeasured_bytes = reply.usage.prompt_tokens, 0
             self.unmeasured_media, self.last_measure = Media(), reply
+            self._measured_by = reply.stand_in or self.settings["model"]
 
     def keep(self, reply: CallAnswered) -> None:
         """Add the model's turn as it came, but for empty text blocks, which the API sends and will not take back."""
@@ -134,9 +137,12 @@ class Conversation:
 
     def for_model(self, model_id: str, model: Model) -> "Conversation":
         """The conversation as it stands, to be sent once to this model. The two share their messages."""
+        if self._original:
+            return self._original.for_model(model_id, model)
         sent = copy(self)
+        sent._original = self
         sent.settings, sent.counted = _settings_for(self.settings, model_id, model), {}
-        if self.last_measure and (self.last_measure.stand_in or self.settings["model"]) != model_id:
+        if self._measured_by not in (None, model_id):
             # Another model's count is no bound: its tokenizer may differ, and it leaves out thinking it cannot read.
             sent._measured_tokens = math.ceil(self._output_tokens * _MOST_TOKENIZER_RATIO)
             sent._unmeasured_bytes = byte_size(sent.settings) + byte_size(self.messages)

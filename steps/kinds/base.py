@@ -143,6 +143,11 @@ class BaseStep(Spec, ABC):
         return ()
 
     @property
+    def own_stand_ins(self) -> Sequence[str] | None:
+        """Those for the first of its models, in place of the router's. An empty list leaves all its models without."""
+        return None
+
+    @property
     def calls_models(self) -> bool:
         return bool(self.model_uses) or any(tool.calls_models for tool in self.toolbox.values())
 

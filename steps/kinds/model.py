@@ -42,6 +42,7 @@ class ModelStep(BaseStep):
 
     Attributes:
         model: An alias (`haiku`, `sonnet`, `opus`), or an id from the model table.
+        fallback: The models that stand in for `model` in an outage, in place of the router's. `[]` turns that off.
         prompt: The system prompt, literally.
         output: Any type that pydantic can validate. Without one, the output is text.
         budget: The ceiling on this step, over all its visits.
@@ -63,6 +64,7 @@ class ModelStep(BaseStep):
     effort: Effort | None = None
     sees: Sequence[str] | None = None
     cache: bool = True
+    fallback: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,6 +100,10 @@ class ModelStep(BaseStep):
         schema = self.schema_sent
         return [ModelUse("model", self.model, self.prompt, schema, self.effort, self.max_tokens, self.room, self.cache)]
 
+    @property
+    def own_stand_ins(self) -> Sequence[str] | None:
+        return self.fallback
+
     def with_models_found(self, wire_id: Callable[[str], str], load: Callable[[Path | str], LinearModel]) -> Self:
         return replace(self, model=wire_id(self.model))
 
@@ -110,6 +116,10 @@ class ModelStep(BaseStep):
 
     def pins(self) -> dict[str, Any]:
         return super().pins() | {"model": self.model}
+
+    def fingerprint_parts(self) -> list[Any]:
+        """Trials that were recorded before steps had `fallback` stay good."""
+        return [part for part in super().fingerprint_parts() if part != ("fallback", None)]
 
     async def perform(self, effects: Effects) -> Done:
         return Done(self.output_type.output(await self._ask_model(effects, self.output_type), self.name))

@@ -54,6 +54,11 @@ class TrialBackend(Wrapper):
             self._keep(key, kept)
         return int(kept["tokens"]) if kept and kept["tokens"] else None
 
+    @property
+    def allows_stand_ins(self) -> bool:
+        """A design is scored on its own models, and a replay asks what the recording did, whatever a breaker says."""
+        return False
+
     async def send(self, request: Body, *, on_text: OnText | None = None, region: str | None = None) -> Response:
         # `max_tokens` follows what is left of a cap, so it tells only where it made a difference.
         key = self._tape.key_for(request | {"max_tokens": None}) if self._recording.is_kept else ""

@@ -101,7 +101,7 @@ def _own_parts(value: Any) -> list[Any] | None:
         case Setup():
             return [field for field in _fields(value) if field[0] not in _UNUSED_IN_TRIALS]
         case Workflow():  # Its steps have read their learned models, and its rows have the built-in prices too.
-            options = [field for field in _fields(value.spec) if field[0] != "steps"]
+            options = [field for field in _fields(value.spec) if field[0] != "steps" and field != ("fallback", None)]
             return [options, value.steps, value.models, value.output and value.output.schema]
         case BaseStep():
             return value.fingerprint_parts()
