@@ -54,7 +54,7 @@ class SdkBackend(RouterBackend):
             problem = f"expected a client of the anthropic SDK, not {type(client).__name__}"
             raise WorkflowError(f"client: {problem}", option=("client",))
         self._given = client
-        self._platform = platform_of(client)
+        self.platform = platform_of(client)
         self._models_without_formats: set[str] = set()
         self._opened_by: int | None = None
         """The id of the process."""
@@ -90,7 +90,7 @@ class SdkBackend(RouterBackend):
 
     @property
     def provider(self) -> str:
-        return self._platform.provider
+        return self.platform.provider
 
     @property
     def _messages(self) -> Any:
@@ -98,17 +98,17 @@ class SdkBackend(RouterBackend):
         return (self._sdk if self._records_spans or is_within_trace() else self._untraced).messages
 
     def region_problem(self, region: str, model_id: str) -> str | None:
-        return None if region == ANYWHERE else self._platform.region_problem(region, model_id)
+        return None if region == ANYWHERE else self.platform.region_problem(region, model_id)
 
     def regional_multiplier(self, model_id: str) -> Decimal:
-        return self._platform.regional_multiplier(model_id)
+        return self.platform.regional_multiplier(model_id)
 
     async def send(self, request: Body, *, on_text: OnText | None = None, region: str | None = None) -> Response:
         await self._open_if_new()
         self.require_region(region, request["model"])
-        body = self._platform.for_sending(request, None if region == ANYWHERE else region)
+        body = self.platform.for_sending(request, None if region == ANYWHERE else region)
         response = await self._with_format_fallback(lambda body: self._create(body, on_text), body)
-        if not self._platform.is_regional(body):
+        if not self.platform.is_regional(body):
             return response
         return replace(response, regional=True, regional_multiplier=self.regional_multiplier(request["model"]))
 
@@ -117,7 +117,7 @@ class SdkBackend(RouterBackend):
         await self._open_if_new()
         self.require_region(region, prompt["model"])
         try:
-            response = await self._with_format_fallback(self._count, self._platform.for_counting(prompt))
+            response = await self._with_format_fallback(self._count, self.platform.for_counting(prompt))
         except ApiFailure as failure:
             if failure.retryable or failure.cause == "key_refused" or failure.status == HTTPStatus.OK:
                 raise
@@ -126,6 +126,15 @@ class SdkBackend(RouterBackend):
             case {"input_tokens": int(tokens)} | {"inputTokens": int(tokens)}:  # The second is Bedrock's.
                 return tokens
         return None
+
+    async def with_client(self, call: Callable[[Any], Any]) -> Any:
+        """For other endpoints: what `call` makes of the client, which never retries. Raises `ApiFailure`."""
+
+        async def with_async_client() -> Any:
+            return await call(self._sdk)
+
+        await self._open_if_new()
+        return await self._either(with_async_client, lambda: call(self._sdk))
 
     async def _open_if_new(self) -> None:
         """A user's wrapper need not pass `open` on."""

@@ -87,7 +87,7 @@ def _block(item: Content) -> Json:
 class Fault:
     """A request that goes wrong. Build one with the class methods."""
 
-    kind: Literal["status", "disconnect", "timeout", "hang", "mid_stream", "cut_stream"]
+    kind: Literal["status", "disconnect", "timeout", "hang", "mid_stream", "cut_stream", "expired"]
     _: KW_ONLY
     reply: "Answer | None" = None
     code: int = 500
@@ -133,6 +133,11 @@ class Fault:
     def cut_stream(cls, reply: "Answer | None" = None) -> Self:
         """Part of `reply`, which is billed, then a clean end. Without streaming, a disconnect."""
         return cls("cut_stream", reply=reply)
+
+    @classmethod
+    def expired(cls) -> Self:
+        """A request of a message batch that no model reached in time. Outside a batch, a 529. Not billed."""
+        return cls("expired", code=529, body=error_body(error_type(529), "Simulated expiry"))
 
 
 Answer: TypeAlias = Reply | Content | list[Any]

@@ -1,11 +1,12 @@
 """The simulator as a test holds it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from tierroute.schemas.models import Model, ModelTable
+from tierroute.testing.api.batches import SimulatedBatch
 from tierroute.testing.api.service import Api
 from tierroute.testing.request import Request
 from tierroute.testing.script import Fault, ScriptItem, as_reply
@@ -23,6 +24,7 @@ class Simulator:
     Each valid request takes the next item of `script`, and `respond` answers once those are used up. `latency` is
     in seconds per request. `inference_geo` plays a workspace's default region, and `model_table` adds models.
     Without `keep_requests`, `requests`, `counted` and `rejected` stay empty, so that a long batch fits in memory.
+    A message batch takes `batch_seconds`. `batch_faults` has, by endpoint, a fault or `None` for each of its calls.
     """
 
     def __init__(
@@ -34,6 +36,8 @@ class Simulator:
         inference_geo: str | None = None,
         model_table: Iterable[Model] = (),
         keep_requests: bool = True,
+        batch_seconds: float = 0.0,
+        batch_faults: Mapping[str, Iterable[Fault | None]] | None = None,
     ) -> None:
         self._api = Api(
             [item if callable(item) or isinstance(item, Fault) else as_reply(item) for item in script],
@@ -43,6 +47,8 @@ class Simulator:
             inference_geo=inference_geo,
             models=ModelTable(model_table),
             keep_requests=keep_requests,
+            batch_seconds=batch_seconds,
+            batch_faults=batch_faults or {},
         )
 
     def client(self, **sdk_options: Any) -> "anthropic.Anthropic":
@@ -71,6 +77,16 @@ class Simulator:
 
         return serve(self._api)
 
+    def end_batches(self) -> None:
+        """End every message batch now, however long `batch_seconds` is."""
+        self._api.batches.end_due(everything=True)
+
+    @property
+    def batches(self) -> list[SimulatedBatch]:
+        """Every message batch that was created, oldest first."""
+        self._api.batches.end_due()
+        return self._api.batches.accepted
+
     @property
     def requests(self) -> list[Request]:
         """Every request for a message, rejected ones too."""
@@ -89,6 +105,7 @@ class Simulator:
     @property
     def bill(self) -> Decimal:
         """The total so far, in US dollars."""
+        self._api.batches.end_due()  # A batch is billed whether or not anyone asks for its results.
         return self._api.bill
 
     @property

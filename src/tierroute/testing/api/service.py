@@ -4,12 +4,13 @@ import json
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 
 from tierroute.schemas.models import ModelTable
 from tierroute.schemas.money import MONEY
+from tierroute.testing.api import batches
 from tierroute.testing.api.billing import price
 from tierroute.testing.api.cache import PromptCache
 from tierroute.testing.api.generation import generate
@@ -19,7 +20,7 @@ from tierroute.testing.placeholders import placeholder
 from tierroute.testing.request import Request
 from tierroute.testing.script import Fault, Reply, ScriptItem, as_reply, resolve
 from tierroute.testing.wire.blocks import Json
-from tierroute.testing.wire.errors import Rejected
+from tierroute.testing.wire.errors import Rejected, error_body, error_type
 from tierroute.testing.wire.events import events_of, first_half
 from tierroute.testing.wire.responses import (
     WireResponse,
@@ -48,6 +49,8 @@ class Api:
         inference_geo: str | None,
         models: ModelTable,
         keep_requests: bool,
+        batch_seconds: float,
+        batch_faults: Mapping[str, Iterable[Fault | None]],
     ) -> None:
         self.latency = latency
         self.requests: list[Request] = []
@@ -55,6 +58,7 @@ class Api:
         self.rejected: list[str] = []
         self.bill = Decimal(0)
         self.peak_in_flight = 0
+        self.batches = batches.Batches(self._answer_in_batch, batch_seconds, batch_faults)
         self._script = deque(script)
         self._respond = respond
         self._counts_tokens = count_tokens
@@ -77,6 +81,8 @@ class Api:
                 yield self._create(_parse(content), beta=beta)
         elif route.endswith("/v1/messages/count_tokens"):
             yield self._count(_parse(content), beta=beta)
+        elif batches.PATH in path:
+            yield self._serve_batches(method, path, content, beta=beta)
         else:
             yield final_error(f"The simulator does not serve {method} {path}", 404)
 
@@ -103,22 +109,53 @@ class Api:
         return json_response({"input_tokens": accepted.prompt.tokens})
 
     def _create(self, request: Request, *, beta: bool) -> WireResponse:
-        with self._lock:  # One step, so that `requests` is in the order that the script was used.
-            if self._keeps_requests:
-                self.requests.append(request)
-            number = self._received = self._received + 1
-            try:
-                accepted = validate(request, self._models, self._pauses, beta=beta, counting=False)
-            except Rejected as rejection:
-                return self._reject(rejection)
-            item = self._script.popleft() if self._script else self._respond
-        if item is None:
-            return final_error(f"The simulator's script ran out at request {number}. Add a reply, or pass respond=.")
+        try:
+            number, accepted, item = self._accept(request, beta=beta, in_batch=False)
+        except Rejected as rejection:
+            return self._reject(rejection)
         try:
             return self._play(resolve(item, request), accepted)
         except Exception as error:
             logger.exception("The simulator's script failed at request %d", number)
             return script_failure(error)
+
+    def _accept(self, request: Request, *, beta: bool, in_batch: bool) -> tuple[int, Accepted, ScriptItem]:
+        """The request's number, and the script's item for it. Raises `Rejected`."""
+        with self._lock:  # One step, so that `requests` is in the order that the script was used.
+            if self._keeps_requests:
+                self.requests.append(request)
+            number = self._received = self._received + 1
+            if in_batch:
+                batches.check_params(request)
+            accepted = validate(request, self._models, self._pauses, beta=beta, counting=False)
+            item = self._script.popleft() if self._script else self._respond
+        if item is None:
+            problem = f"The simulator's script ran out at request {number}. Add a reply, or pass respond=."
+            item = Fault.status(400, message=problem, headers={"x-should-retry": "false"})
+        return number, accepted, item
+
+    def _serve_batches(self, method: str, path: str, content: bytes, *, beta: bool) -> WireResponse:
+        try:
+            return self.batches.serve(method, path, content, beta=beta)
+        except Rejected as rejection:
+            return self._reject(rejection)
+
+    def _answer_in_batch(self, request: Request, beta: bool) -> Json:
+        """A request in a batch has no connection to lose, so any fault of one is an error of the server."""
+        try:
+            _, accepted, item = self._accept(request, beta=beta, in_batch=True)
+            if isinstance(played := resolve(item, request), Reply):
+                self._charge(message := self._generate(played, accepted, service_tier="batch"), accepted)
+                return {"type": "succeeded", "message": message}
+            if played.kind == "expired":
+                return {"type": "expired"}
+            response = error_response(played.code, played.body or error_body(error_type(500), "Simulated fault"), {})
+        except Rejected as rejection:
+            response = self._reject(rejection)
+        except Exception as error:
+            logger.exception("The simulator's script failed in a batch")
+            response = script_failure(error)
+        return {"type": "errored", "error": json.loads(response.body)}
 
     def _reject(self, rejection: Rejected) -> WireResponse:
         if self._keeps_requests:
@@ -131,13 +168,11 @@ class Api:
         message = self._generate(item, accepted)
         response = stream_response(events_of(message)) if accepted.request.stream else json_response(message)
         self._charge(message, accepted)
-        if message["stop_reason"] in _RESUMABLE:
-            self._pauses.add(ending(message["content"]))
         return response
 
     def _play_fault(self, fault: Fault, accepted: Accepted) -> WireResponse:
         request = accepted.request
-        if fault.kind == "status" or (fault.kind == "mid_stream" and not request.stream):
+        if fault.kind in ("status", "expired") or (fault.kind == "mid_stream" and not request.stream):
             return error_response(fault.code, fault.body, fault.headers)
         message = self._generate(placeholder(request) if fault.reply is None else as_reply(fault.reply), accepted)
         if request.stream and fault.kind in ("mid_stream", "cut_stream"):
@@ -149,15 +184,20 @@ class Api:
             return stream_response(first_half(events_of(message)), "hang")
         return WireResponse(ending=fault.kind if fault.kind in ("hang", "timeout") else "disconnect")
 
-    def _generate(self, reply: Reply, accepted: Accepted) -> Json:
+    def _generate(self, reply: Reply, accepted: Accepted, service_tier: str = "standard") -> Json:
         body, traits = accepted.request.body, accepted.traits
         with self._lock:
             usage = self._cache.use(accepted.prompt, accepted.breakpoints, traits.min_cached_tokens)
         region = body.get("inference_geo") or self._inference_geo or "global"
-        usage |= {"service_tier": "standard", "inference_geo": region if traits.regional_pricing else "not_available"}
+        usage |= {"service_tier": service_tier, "inference_geo": region if traits.regional_pricing else "not_available"}
         if body.get("speed"):
             usage["speed"] = body["speed"]
-        return generate(reply, accepted, usage)
+        message = generate(reply, accepted, usage)
+        if service_tier == "batch" and reply.usage:
+            message["usage"] = {"service_tier": service_tier, **reply.usage}
+        if message["stop_reason"] in _RESUMABLE:
+            self._pauses.add(ending(message["content"]))
+        return message
 
     def _charge(self, message: Json, accepted: Accepted) -> None:
         with self._lock:

@@ -28,7 +28,7 @@ class _Call:
         self._is_late = api.latency > self.patience
         self._flight = ExitStack()
         exchange = api.exchange(
-            request.method, request.url.path, request.content, beta="anthropic-beta" in request.headers
+            request.method, request.url.raw_path.decode(), request.content, beta="anthropic-beta" in request.headers
         )
         self.response: WireResponse = self._flight.enter_context(exchange)
 
