@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from decimal import Decimal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -14,6 +15,27 @@ RunKind = Literal["run", "call", "thread"]
 OPEN_SUBTYPES = ("queued", "running", "interrupted", "paused")
 
 
+class SpendLine(NamedTuple):
+    """What one step of a run spent on one model in one hour. It is stored as a list, so new fields go last.
+
+    As on a receipt, `calls` and `usd` include what is unconfirmed.
+
+    Attributes:
+        hour: When that hour began, in seconds since 1970.
+        usage: The fields of `Usage` that are not 0.
+    """
+
+    hour: int
+    step: str
+    model: str
+    simulated: bool
+    calls: int
+    usage: dict[str, int]
+    usd: Decimal
+    unconfirmed_calls: int
+    unconfirmed_usd: Decimal
+
+
 class RunInfo(Value):
     """One line of a list of runs. A run is `queued` while it waits for a worker, and `interrupted` if its worker died.
 
@@ -22,6 +44,7 @@ class RunInfo(Value):
         name: That of the router or wrapped client that started it, as is `version`.
         thread: The id of the chat that it is a turn of.
         kind: A `call` is one call of a wrapped client. A `thread` is a chat's own record, and no run.
+        spend: For sums of cost, once it has stopped. Without it, they read its journal. `model_dump` leaves it out.
     """
 
     run_id: str
@@ -40,6 +63,7 @@ class RunInfo(Value):
     tags: dict[str, str] = Field(default_factory=dict)
     thread: str | None = None
     kind: RunKind = "run"
+    spend: list[SpendLine] | None = Field(default=None, exclude=True, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from tierroute.router.meter.ledger import Queue
+from tierroute.router.run.spend import spend_of
 from tierroute.router.store.lease import HeldLease
 from tierroute.schemas.journal import CallFailed, Entry, RunStarted, RunStopped, SubagentStarted, WorkerLost
 from tierroute.schemas.results import StepError
@@ -84,6 +85,7 @@ def info_of(state: RunState) -> RunInfo:
         tags=header.tags,
         thread=header.thread,
         kind=header.source,
+        spend=spend_of(state) if stopped else None,
     )
 
 

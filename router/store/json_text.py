@@ -25,12 +25,17 @@ def entry_from_json(text: str | bytes) -> Entry:
 
 
 def info_to_json(info: RunInfo) -> str:
-    """Unlike the model's own JSON, it keeps the cost exact."""
-    return _dumped(to_json, vars(info) | {"cost_usd": str(info.cost_usd)})
+    """Unlike the model's own JSON, it keeps the cost exact, and has `spend`."""
+    lines = [[str(each) if type(each) is Decimal else each for each in line] for line in info.spend or ()]
+    spend = None if info.spend is None else lines
+    return _dumped(to_json, vars(info) | {"cost_usd": str(info.cost_usd), "spend": spend})
 
 
 def info_from_json(text: str | bytes) -> RunInfo:
-    return RunInfo.model_validate(_parsed(text))
+    try:
+        return RunInfo.model_validate_json(text)
+    except ValueError:  # That is far quicker, but gives up on some arguments of a pending call.
+        return RunInfo.model_validate(_parsed(text))
 
 
 @cache

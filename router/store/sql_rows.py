@@ -1,13 +1,21 @@
 """What both SQL stores share: entries as rows, and the query that lists runs. `store` names the store in an error."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tierroute.router.store.json_text import entry_from_json, entry_to_json, info_from_json
 from tierroute.schemas.errors import StoreError
 from tierroute.schemas.journal import Entry
 from tierroute.schemas.runs import RunInfo, RunQuery
+
+
+class Relisting(NamedTuple):
+    """What to list of a run in place of what is there, if its journal still has this many entries."""
+
+    info: RunInfo
+    entries: int
 
 
 @dataclass(frozen=True)
@@ -17,27 +25,36 @@ class RunsTable:
     Attributes:
         is_leased: The condition that a row's run has a lease.
         placeholder: How a named parameter is written, with `{}` for the name.
+        find: The function that gives the position of one text in another, or 0.
     """
 
     name: str
     is_leased: str
     placeholder: str
+    find: str
 
     def select_one(self) -> str:
         """Its parameter is `run_id`."""
         return f"{self._select} WHERE run_id = {self.placeholder.format('run_id')}"
 
     def select_page(self, query: RunQuery) -> str:
-        """Its parameters are the query's fields, with `after` as `started_at` and `run_id`."""
+        """Its parameters are the query's `parameters`."""
         parameter = self.placeholder.format
         by_lease = {"running": f"subtype = 'running' AND {self.is_leased}", "interrupted": self._is_interrupted}
-        conditions = [
+        conditions: list[object] = [
             query.subtype and by_lease.get(query.subtype, f"subtype = {parameter('subtype')}"),
             query.tenant and f"tenant = {parameter('tenant')}",
             query.origin and f"origin = {parameter('origin')}",
             query.after and f"(started_at, run_id) < ({parameter('started_at')}, {parameter('run_id')})",
+            query.name and f"name = {parameter('name')}",
+            query.version and f"version = {parameter('version')}",
+            query.thread and f"thread = {parameter('thread')}",
+            query.since and f"started_at >= {parameter('since')}",
+            query.until and f"started_at < {parameter('until')}",
+            f"kind IN ({', '.join(parameter(f'kind_{place}') for place in range(len(query.kinds))) or 'NULL'})",
+            *(f"{self.find}(tags, {parameter(f'tag_{place}')}) > 0" for place in range(len(query.tags))),
         ]
-        where = " AND ".join(filter(None, conditions)) or "true"
+        where = " AND ".join(map(str, filter(None, conditions)))
         return f"{self._select} WHERE {where} ORDER BY started_at DESC, run_id DESC LIMIT {parameter('limit')}"
 
     @property
@@ -47,6 +64,24 @@ class RunsTable:
     @property
     def _select(self) -> str:
         return f"SELECT info, {self._is_interrupted} FROM {self.name}"
+
+
+def parameters(query: RunQuery) -> dict[str, Any]:
+    started_at, run_id = query.after or (None, None)
+    kinds = {f"kind_{place}": kind for place, kind in enumerate(query.kinds)}
+    tags = {f"tag_{place}": _tags_text({key: value}) for place, (key, value) in enumerate(query.tags.items())}
+    return vars(query) | {"started_at": started_at, "run_id": run_id} | kinds | tags
+
+
+def columns(info: RunInfo) -> dict[str, Any]:
+    """What a run is found by. Only `subtype` changes once it is listed."""
+    names = ("tenant", "origin", "subtype", "started_at", "name", "version", "thread", "kind")
+    return {name: getattr(info, name) for name in names} | {"tags": _tags_text(info.tags)}
+
+
+def _tags_text(tags: Mapping[str, str]) -> str | None:
+    """A line each. No tag has a line break and no key an `=`, so a tag is found by finding its line."""
+    return "".join(f"\n{key}={value}\n" for key, value in tags.items()) or None
 
 
 def entry_rows(entries: Sequence[Entry]) -> list[tuple[int, int, str]]:
@@ -73,12 +108,10 @@ def checked_entries(rows: Sequence[tuple[int, bytes]], count: int, run_id: str, 
 
 def listed_runs(rows: Sequence[tuple[str, bool]], *, store: object) -> list[RunInfo]:
     try:
-        return [
-            info_from_json(info).model_copy(update={"subtype": "interrupted"} if is_abandoned else {})
-            for info, is_abandoned in rows
-        ]
+        infos = [(info_from_json(info), is_abandoned) for info, is_abandoned in rows]
     except (TypeError, ValueError):
         raise damaged(store, "its list of runs cannot be read") from None
+    return [info.model_copy(update={"subtype": "interrupted"}) if abandoned else info for info, abandoned in infos]
 
 
 def damaged(store: object, what: str) -> StoreError:

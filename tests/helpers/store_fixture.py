@@ -40,7 +40,7 @@ def fill(path):
     router.resume("finished", approve=[paused.pending[0].id], by="ana")
     router.run("Refund A1.", run_id="paused")
     desk(path, Shop(), hold=["refund"]).run("Refund A1.", run_id="held")
-    router.run("Where is A1?", run_id="original")
+    router.run("Where is A1?", run_id="original", tags={"channel": "mail"})
     router.fork("original", at="agent")
     with closing(open_place(path)) as store:
         store.claim(lease := Lease("batch", 60))

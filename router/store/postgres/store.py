@@ -13,7 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from tierroute.router.store import BalanceKey, Exhausted, Lease, busy, check_lifetime, lost
 from tierroute.router.store.json_text import info_to_json
-from tierroute.router.store.sql_rows import RunsTable, checked_entries, entry_rows, listed_runs
+from tierroute.router.store.sql_rows import (
+    Relisting,
+    RunsTable,
+    checked_entries,
+    columns,
+    entry_rows,
+    listed_runs,
+    parameters,
+)
 from tierroute.schemas.errors import StoreError, WorkflowError
 from tierroute.schemas.journal import Entry
 from tierroute.schemas.limits import Quota
@@ -31,6 +39,7 @@ _RUNS = RunsTable(
     "tierroute.runs",
     is_leased="EXISTS (SELECT FROM tierroute.leases WHERE leases.run_id = runs.run_id AND expires_at > now())",
     placeholder="%({})s",
+    find="strpos",
 )
 
 _CLAIM = f"""WITH claimed AS (
@@ -53,10 +62,17 @@ added AS (
     RETURNING 1),
 listed AS (
     INSERT INTO tierroute.runs
-    SELECT run_id, %(tenant)s, %(origin)s, %(subtype)s, %(started_at)s, (SELECT count(*) FROM added), %(info)s FROM held
+        (run_id, tenant, origin, subtype, started_at, entries, info, name, version, tags, thread, kind)
+    SELECT run_id, %(tenant)s, %(origin)s, %(subtype)s, %(started_at)s, (SELECT count(*) FROM added), %(info)s,
+        %(name)s, %(version)s, %(tags)s, %(thread)s, %(kind)s FROM held
     ON CONFLICT (run_id) DO UPDATE
     SET subtype = excluded.subtype, entries = runs.entries + excluded.entries, info = excluded.info)
 SELECT 1 FROM held"""
+_RELIST = """UPDATE tierroute.runs SET info = new.info
+FROM unnest(%(ids)s::text[], %(starts)s::timestamptz[], %(subtypes)s::text[], %(counts)s::integer[], %(infos)s::text[])
+    AS new (run_id, started_at, subtype, entries, info)
+WHERE runs.run_id = new.run_id AND runs.started_at = new.started_at AND runs.subtype = new.subtype
+    AND runs.entries = new.entries RETURNING 1"""
 _READ = """SELECT crc32, entry, position FROM tierroute.entries WHERE run_id = %(run_id)s
 UNION ALL SELECT entries, NULL, -1 FROM tierroute.runs WHERE run_id = %(run_id)s ORDER BY position"""
 _DELETE = f"""WITH {_HELD},
@@ -110,9 +126,8 @@ class PostgresStore:
 
     def append(self, lease: Lease, entries: Sequence[Entry], info: RunInfo) -> None:
         rows = entry_rows(entries)
-        columns = {name: [row[place] for row in rows] for place, name in enumerate(("positions", "sums", "lines"))}
-        listed = {name: getattr(info, name) for name in ("tenant", "origin", "subtype", "started_at")}
-        self._fenced(_APPEND, lease, **columns, **listed, info=info_to_json(info))
+        arrays = {name: [row[place] for row in rows] for place, name in enumerate(("positions", "sums", "lines"))}
+        self._fenced(_APPEND, lease, **arrays, **columns(info), info=info_to_json(info))
 
     def read(self, run_id: str) -> list[Entry]:
         rows = self._database.rows(_READ, {"run_id": run_id})
@@ -124,8 +139,13 @@ class PostgresStore:
         return next(iter(self._listed(_RUNS.select_one(), run_id=run_id)), None)
 
     def runs(self, query: RunQuery) -> list[RunInfo]:
-        started_at, run_id = query.after or (None, None)
-        return self._listed(_RUNS.select_page(query), **vars(query), started_at=started_at, run_id=run_id)
+        return self._listed(_RUNS.select_page(query), **parameters(query))
+
+    def relist(self, runs: Sequence[Relisting]) -> None:
+        """For tierroute's own use: add to what an older release listed of runs that have stopped."""
+        rows = [(info.run_id, info.started_at, info.subtype, entries, info_to_json(info)) for info, entries in runs]
+        names = ("ids", "starts", "subtypes", "counts", "infos")
+        self._database.rows(_RELIST, {name: [row[place] for row in rows] for place, name in enumerate(names)})
 
     def delete(self, lease: Lease) -> None:
         self._fenced(_DELETE, lease)

@@ -42,6 +42,16 @@ MIGRATIONS: Sequence[Sequence[str]] = [
         "DROP TABLE reservations_by_lease",
         "CREATE INDEX reservations_by_end ON reservations (expires_at, token)",
     ],
+    [
+        "ALTER TABLE runs ADD name TEXT",
+        "ALTER TABLE runs ADD version TEXT",
+        "ALTER TABLE runs ADD tags TEXT",
+        "ALTER TABLE runs ADD thread TEXT",
+        "ALTER TABLE runs ADD kind TEXT NOT NULL DEFAULT 'run'",
+        "CREATE INDEX runs_by_name ON runs (name, started_at, run_id) WHERE name IS NOT NULL",
+        "CREATE INDEX runs_by_name_and_subtype ON runs (name, subtype, started_at, run_id) WHERE name IS NOT NULL",
+        "CREATE INDEX runs_by_thread ON runs (thread, started_at, run_id) WHERE thread IS NOT NULL",
+    ],
 ]
 
 

@@ -4,13 +4,23 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
 from sqlite3 import Connection
+from typing import Any
 
 from tierroute.router.store import Exhausted, Lease, busy, check_lifetime, lost
 from tierroute.router.store.json_text import info_to_json
-from tierroute.router.store.sql_rows import RunsTable, checked_entries, entry_rows, listed_runs
+from tierroute.router.store.sql_rows import (
+    Relisting,
+    RunsTable,
+    checked_entries,
+    columns,
+    entry_rows,
+    listed_runs,
+    parameters,
+)
 from tierroute.router.store.sqlite import reservations
 from tierroute.router.store.sqlite.file import CommitMode, SqliteFile, WouldBlock
 from tierroute.schemas.journal import AnswerGiven, Entry, RunResumed, RunStarted, WriteStarted
@@ -21,10 +31,17 @@ _RUNS = RunsTable(
     "runs",
     is_leased="EXISTS (SELECT 1 FROM leases WHERE leases.run_id = runs.run_id AND expires_at > :now)",
     placeholder=":{}",
+    find="instr",
 )
 _HELD_LEASE = "SELECT 1 FROM leases WHERE run_id = ? AND token = ? AND expires_at > ?"
 _UPDATE_RUN = f"""UPDATE runs SET entries = entries + ?, info = ?
     WHERE run_id = ? AND subtype = ? AND EXISTS ({_HELD_LEASE})"""
+_LIST_RUN = """INSERT INTO runs
+    (run_id, tenant, origin, subtype, started_at, entries, info, name, version, tags, thread, kind)
+    VALUES (:run_id, :tenant, :origin, :subtype, :started_at, :added, :info, :name, :version, :tags, :thread, :kind)
+    ON CONFLICT (run_id) DO UPDATE
+    SET subtype = excluded.subtype, entries = entries + excluded.entries, info = excluded.info"""
+_RELIST = "UPDATE runs SET info = ? WHERE run_id = ? AND started_at = ? AND subtype = ? AND entries = ?"
 _MAX_NONBLOCKING_CHARACTERS = 256_000
 _SYNCED_ENTRIES = (RunStarted, RunResumed, AnswerGiven, WriteStarted)
 """What a resumed run could not do again, or must not."""
@@ -90,8 +107,13 @@ class SqliteStore:
         return next(iter(self._listed(_RUNS.select_one(), run_id=run_id)), None)
 
     def runs(self, query: RunQuery) -> list[RunInfo]:
-        started_at, run_id = (query.after[0].timestamp(), query.after[1]) if query.after else (None, None)
-        return self._listed(_RUNS.select_page(query), **vars(query), started_at=started_at, run_id=run_id)
+        return self._listed(_RUNS.select_page(query), **_with_timestamps(parameters(query)))
+
+    def relist(self, runs: Sequence[Relisting]) -> None:
+        """For tierroute's own use: add to what an older release listed of runs that have stopped."""
+        rows = [(info_to_json(info), info.run_id, info.started_at.timestamp(), info.subtype, n) for info, n in runs]
+        with self._file.transaction(writes=True, mode=CommitMode.UNSYNCED) as db:
+            db.executemany(_RELIST, rows)
 
     def delete(self, lease: Lease) -> None:
         with self._fenced(lease) as db:
@@ -164,8 +186,8 @@ def _update_run(db: Connection, lease: Lease, info: RunInfo, *, added: int) -> N
     if db.execute(_UPDATE_RUN, values).rowcount:
         return
     _require_held(db, lease)
-    db.execute(
-        "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run_id) DO UPDATE"
-        " SET subtype = excluded.subtype, entries = entries + excluded.entries, info = excluded.info",
-        (lease.run_id, info.tenant, info.origin, info.subtype, info.started_at.timestamp(), added, text),
-    )
+    db.execute(_LIST_RUN, _with_timestamps(columns(info)) | {"run_id": lease.run_id, "added": added, "info": text})
+
+
+def _with_timestamps(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.timestamp() if isinstance(value, datetime) else value for name, value in values.items()}

@@ -121,6 +121,27 @@ class StoreContract(ABC):
         _same(_ids(store, origin="a"), ["b"])
         _same(_ids(store, tenant="%"), [])
 
+    def test_a_list_leaves_out_no_run_that_fits_the_newer_fields(self) -> None:
+        """A store may ignore these fields, since what it lists is filtered again."""
+        store, later = self.make_store(), _START + timedelta(1)
+        _add(store, "a", name="desk", version="1", tags={"channel": "mail", "plan": "pro"})
+        _add(store, "b", name="desk", version="2", tags={"channel": "mail 2"}, thread="c7", started_at=later)
+        _add(store, "c", name="Desk", kind="call")
+        _add(store, "d", thread="c7", kind="thread")
+        queries = [
+            RunQuery(name="desk"),
+            RunQuery(version="1"),
+            RunQuery(tags={"plan": "pro", "channel": "mail"}),
+            RunQuery(thread="c7"),
+            RunQuery(kinds=("thread",)),
+            RunQuery(since=later),
+            RunQuery(until=later),
+        ]
+        everything = [info for run_id in "bdca" if (info := store.info(run_id))]
+        _same(len(everything), 4)
+        for query in queries:
+            _same(list(filter(query.fits, store.runs(query))), list(filter(query.fits, everything)))
+
     def test_pages_go_from_the_latest_start_and_break_ties_by_id(self) -> None:
         store = self.make_store()
         for run_id, microseconds in (("c", 0), ("a", 1), ("d", 0), ("b", 0), ("e", -1)):
