@@ -13,7 +13,7 @@ from unittest.mock import patch
 from tierroute import Answer, Loop, Permissions, Prompt, Quota, Router, SqliteStore, tool
 from tierroute.router.store import Lease
 from tierroute.schemas.journal import entry_codec
-from tierroute.testing import Reply, Simulator, ToolUse
+from tierroute.testing import Fault, Reply, Simulator, ToolUse
 
 RUN_ID = "claim-1"
 MESSAGE = "My kettle leaks."
@@ -25,12 +25,15 @@ USAGE = {"input_tokens": 100, "output_tokens": 10}  # Fixed, so that a cold cach
 class Desk:
     """One reply reads twice in parallel, and makes an allowed write, one that needs approval and one that is held.
 
-    The process kills itself the `nth` time that it passes `moment`.
+    The process kills itself the `nth` time that it passes `moment`. With `outage`, Sonnet goes down after its first
+    reply, and Opus stands in.
     """
 
-    def __init__(self, folder, moment=None, nth=1, *, delegates=False, idempotent=False, script=(), **options):
+    def __init__(
+        self, folder, moment=None, nth=1, *, delegates=False, idempotent=False, outage=False, script=(), **options
+    ):
         self.folder, self._fatal = folder, (moment, nth)
-        self.moments = []
+        self.moments, self._outage = [], outage
         self.store = _watched(SqliteStore(folder / "runs.db"), self)
         self.sim = Simulator(*script, respond=self._respond)
         permissions = Permissions(allow=["open_claim"], hold=["refund"])
@@ -44,7 +47,7 @@ class Desk:
             client=self.sim.async_client(),
             store=self.store,
             permissions=permissions,
-            **{"quotas": [QUOTA], **options},
+            **{"quotas": [QUOTA], "fallback": {"sonnet": ["opus"]} if outage else None, **options},
         )
 
     def see_through(self):
@@ -80,6 +83,9 @@ class Desk:
         return Answer(item.id, happened=item.call.name in self.lines("effects"))
 
     def _respond(self, request):
+        if self._outage and "sonnet" in request.model and (request.tool_results or not request.tools):
+            self.passes("in a call that fails")
+            return Fault.status(529)
         self.note("requests", request.model)
         self.passes("in a model call")
         if request.tool_results or not request.tools:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Literal
 from unittest import mock
@@ -26,6 +26,7 @@ from tierroute import (
     ToolError,
     tool,
 )
+from tierroute.schemas.models import ModelTable
 from tierroute.steps.stop_table import STOP_TABLE
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
 from tierroute.testing.api import billing, service
@@ -64,6 +65,7 @@ class Charge:
     """One message as the simulator billed it. A `broken` one never reached the client whole."""
 
     step: str
+    model: str
     message: dict
     usd: Decimal
     broken: bool
@@ -111,6 +113,7 @@ class RandomRun:
         tools = sorted({name for step in self.steps for name in step.toolbox})
         self.guarded = [name for name in tools if self._chance(0.4)]
         self._permissions = Permissions(allow=[name for name in tools if name not in self.guarded], ask=self.guarded)
+        self._draw_fallback(random.Random(f"fallback {seed}"))
 
     def __repr__(self):
         return f"RandomRun({self.seed})"
@@ -173,11 +176,31 @@ class RandomRun:
             **own_options.get(kind, {}),
         )
 
+    def _draw_fallback(self, draw):
+        """Stand-ins, and for each model the requests of the run during which it is down, and how."""
+        self.fallback, self._outages = None, {}
+        if draw.random() < 0.6:
+            return
+        others = {model: [other for other in MODELS if other != model] for model in MODELS}
+        self.fallback = {model: draw.sample(others[model], draw.randint(1, 2)) for model in MODELS}
+        for index, step in enumerate(self.steps):
+            if hasattr(step, "fallback") and draw.random() < 0.2:
+                self.steps[index] = replace(step, fallback=draw.sample(MODELS, draw.randint(0, 2)))
+        faults = [*map(Fault.status, (429, 500, 529)), Fault.status(404, message="model: gone"), Fault.disconnect()]
+        for model in draw.sample(MODELS, 3):
+            start = draw.choice([0, 0, 1, 2, 4])
+            self._outages[ModelTable().wire_id(model)] = (
+                range(start, start + draw.choice([3, 6, 99])),
+                draw.choice(faults),
+            )
+
     # The model.
 
     def _respond(self, request):
         reply = self._draw_reply(request)
         item = self._draw_fault(reply) if self._chance(self._fault_rate) else reply
+        during, fault = self._outages.get(request.model, ((), None))
+        item = fault if len(self.sim.requests) - 1 in during else item
         self._serving = (request.system.partition("\n")[0], isinstance(item, Fault))
         if isinstance(item, Fault) and item.kind == "hang":
             self._cancel_after(self._pick(0, 50))
@@ -187,7 +210,7 @@ class RandomRun:
 
     def _price(self, message, model):
         step, broken = self._serving
-        self.charges.append(Charge(step, message, billing.price(message, model), broken))
+        self.charges.append(Charge(step, model.id, message, billing.price(message, model), broken))
         return self.charges[-1].usd
 
     def _draw_fault(self, reply):
@@ -263,6 +286,7 @@ class RandomRun:
             quotas=self.quotas,
             permissions=self._permissions,
             retries=self._pick(0, 3),
+            fallback=self.fallback,
             make_deps=self._as_deps,
             **options,
         )

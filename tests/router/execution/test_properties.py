@@ -10,6 +10,7 @@ from random_runs import STOP_REASONS, RandomRun
 
 from tierroute import Answer, Budget, Loop, Permissions, Quota, Router, tool
 from tierroute.router.meter.retries import backoff
+from tierroute.schemas.models import ModelTable
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
 
 pytestmark = pytest.mark.slow
@@ -78,11 +79,24 @@ def test_the_receipt_equals_the_bill_apart_from_unconfirmed_attempts(runs):
         assert result.cost_usd == sum(line.cost_usd for line in result.receipt), run
         assert {charge.step for charge in run.charges} <= {line.step for line in result.receipt}, run
         for line in result.receipt:
-            charges = [charge for charge in run.charges if charge.step == line.step]
+            charges = [each for each in run.charges if (each.step, each.model) == (line.step, line.model)]
             assert line.cost_usd - line.unconfirmed_usd <= billed(charges) <= line.cost_usd, run
             if not line.unconfirmed_calls:
                 assert (line.cost_usd, line.calls) == (billed(charges), len(charges)), run
                 assert line.usage.total_tokens == sum(charge.tokens for charge in charges), run
+
+
+def test_only_a_listed_stand_in_answers_for_a_step_and_the_receipt_says_so(runs):
+    wire_id = ModelTable().wire_id
+    for run in runs:
+        steps = {step.name: step for step in run.steps}
+        for line in run.results[-1].receipt:
+            step = steps[line.step]
+            listed = (run.fallback or {}).get(step.model, []) if step.fallback is None else step.fallback
+            if line.model == wire_id(step.model):
+                assert line.in_place_of is None, run
+            else:
+                assert (line.model in map(wire_id, listed), line.in_place_of) == (True, wire_id(step.model)), run
 
 
 def test_tools_run_only_for_a_whole_reply_that_stopped_for_them(runs):
@@ -141,7 +155,12 @@ def features(run):
     asked_for = [call.get("ticket") for charge in run.charges for name, call in charge.calls if name == "refund"]
     caps = [(Decimal(str(budget.usd)), billed(charges)) for budget, charges in ceilings(run) if budget.usd]
     unconfirmed = any(line.unconfirmed_calls for line in run.results[-1].receipt)
+    stood_in = {(line.step, line.model) for line in run.results[-1].receipt if line.in_place_of}
+    proposers = [effect.after for effect in run.effects if effect.tool == "refund"]
     flags = {
+        "write by a stand-in": any((charge.step, charge.model) in stood_in for charge in proposers),
+        "review by a stand-in": any(review.by_stand_in for review in run.results[-1].reviews),
+        "stand-in passed over": any("passed over" in getattr(result, "reason", "") for result in run.results),
         "streamed": any(request.stream for request in run.sim.requests),
         "counted tokens": run.sim.counted,
         "unconfirmed attempt": unconfirmed,
@@ -162,6 +181,7 @@ def test_the_draws_reach_what_matters(runs):
         *("error_refusal", "error_truncated", "error_max_structured_output_retries", "error_during_execution"),
         *("streamed", "counted tokens", "unconfirmed attempt", "exact receipt", "spent 90% of a budget"),
         *("write asked for again", "approved write", "success after a cancellation"),
+        *("write by a stand-in", "review by a stand-in", "stand-in passed over"),
         *((reason, calls) for reason in STOP_REASONS for calls in ("with calls", "without calls")),
     ]
     assert [feature for feature in expected if not reached[feature]] == []

@@ -68,6 +68,20 @@ def test_a_worker_killed_at_any_moment_loses_nothing_and_repeats_no_write(tmp_pa
     assert Counter(doubts) == dict.fromkeys(WRITES, 3)
 
 
+def test_a_worker_killed_while_it_falls_back_loses_nothing_and_repeats_no_write(tmp_path, subtests):
+    options = {"outage": True, "budget": Budget(usd=0.15)}
+    whole = Desk(tmp_path / "whole", **options)
+    undisturbed = whole.see_through()
+    assert whole.lines("requests") == ["claude-sonnet-5-5", "claude-opus-5-5", "claude-opus-5-5"]
+
+    first_failure = whole.moments.index("in a call that fails")
+    for index, moment in list(enumerate(whole.moments))[first_failure - 2 :]:
+        with subtests.test(moment=moment, nth=(nth := whole.moments[: index + 1].count(moment))):
+            crash(folder := tmp_path / f"{moment} {nth}", moment, nth, **options)
+            check_recovery(desk := Desk(folder, **options), undisturbed)
+            assert desk.router.get(RUN_ID).cost_usd <= options["budget"].usd
+
+
 def test_the_two_calls_of_a_dead_worker_are_on_the_receipt_once(tmp_path):
     crash(tmp_path, "before settling", 2)
     desk = Desk(tmp_path)
