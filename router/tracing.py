@@ -10,11 +10,12 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tierroute.router.backend.telemetry import tracer_for
-from tierroute.schemas.journal import StepFinished, ToolFinished
+from tierroute.schemas.journal import CallAnswered, StepFinished, ToolFinished
 from tierroute.schemas.money import MONEY
 from tierroute.schemas.results import ToolCall
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.outcomes import StepFailed
+from tierroute.steps.state.records import ModelRequest
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.values.json_data import to_json
 
@@ -49,10 +50,13 @@ class Tracing:
             agent = {"gen_ai.agent.name": state.step_label, "gen_ai.request.model": step.model_uses[0].model}
             attributes |= agent | {"gen_ai.provider.name": provider}
         operation, spent = "invoke_agent" if step.model_uses else "step", state.run_spend.usd
+        earlier = len(state.attempts)
         with self._span(operation, state.step_label, attributes) as span:
             try:
                 yield lambda finished: _mark_failed(span, finished.error and finished.error.subtype)
             finally:
+                if self._tracer:
+                    _mark_stand_ins(span, [each for each in state.attempts[earlier:] if each.step == state.step_label])
                 span.set_attribute("tierroute.cost_usd", float(MONEY.subtract(state.run_spend.usd, spent)))
 
     def tool(self, call: ToolCall, outcome: Callable[[], ToolFinished | None]) -> AbstractContextManager[None]:
@@ -95,6 +99,14 @@ def _no_span() -> AbstractContextManager["Span"]:
     from opentelemetry.trace import INVALID_SPAN
 
     return nullcontext(INVALID_SPAN)
+
+
+def _mark_stand_ins(span: "Span", attempts: list[ModelRequest]) -> None:
+    """Two lists of one length: each stand-in that answered, and the model in whose place it did."""
+    answered = (each.reserved for each in attempts if isinstance(each.outcome, CallAnswered))
+    if pairs := dict.fromkeys((each.model, each.in_place_of) for each in answered if each.in_place_of):
+        span.set_attribute("tierroute.stand_ins", [model for model, _ in pairs])
+        span.set_attribute("tierroute.in_place_of", [meant for _, meant in pairs])
 
 
 def _mark_failed(span: "Span", kind: object) -> None:

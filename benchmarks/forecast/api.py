@@ -25,6 +25,7 @@ from tierroute.schemas.limits import Budget
 from tierroute.schemas.results import Cost, Value
 from tierroute.schemas.spec import exact
 from tierroute.steps.costs.ceiling import dollars
+from tierroute.steps.kinds.base import BaseStep, ModelUse
 
 
 class StepForecast(Value):
@@ -102,10 +103,14 @@ def forecast(
     )
     ways, counter = walk(workflow, branches, assumed), TokenCounter(encoding)
     sizes = MessageSizes(messages, column, counter)
-    steps = [
-        _StepEstimate(StepCalls(workflow, step, use, assumed, counter), ways, sizes, assumed.cache_hit_rate)
-        for step, use in workflow.model_uses
-    ]
+
+    def estimate(step: BaseStep, use: ModelUse) -> _StepEstimate:
+        return _StepEstimate(StepCalls(workflow, step, use, assumed, counter), ways, sizes, assumed.cache_hit_rate)
+
+    steps = []
+    for step, use in workflow.model_uses:
+        steps.append(own := estimate(step, use))
+        own.stand_ins = [estimate(step, use._replace(model=each.id)) for each in workflow.stand_ins(step, use.model)]
     return _add_up(steps, ways, sizes, assumed, workflow)
 
 
@@ -114,6 +119,7 @@ class _StepEstimate:
 
     def __init__(self, calls: StepCalls, ways: Walk, sizes: MessageSizes, hit_rate: float) -> None:
         self._calls, self._sizes, self._step = calls, sizes, calls.step
+        self.stand_ins: list[_StepEstimate] = []
         self._conversations = 1 if calls.use.calls is None else calls.use.calls
         reached = {at: share for at, share in ways.reached.items() if at.step == self._step.name}
         visits = {at: calls.visit(dict(at.visits)) for at in reached}
@@ -154,6 +160,11 @@ class _StepEstimate:
             yield f"{name}: its longest prompt, of about {longest:,} tokens, does not fit the window of {model.id}."
         typical = self._conversations * calls.usd(self._usual_visit, self._sizes.percentile(50), self._hit_rate)
         yield from _over_budget(f"{name}: a typical visit", typical, self._step.limits)
+        for dearer in (each for each in self.stand_ins if each.usd > self.usd):
+            yield (
+                f"{name}: while {dearer._calls.use.model} stands in for {calls.use.model}, "
+                f"it costs {dollars(exact(dearer.usd))} a message, not {dollars(exact(self.usd))}."
+            )
 
     def _mean_usd(self, visit: Visit) -> float:
         counts = self._sizes.counts

@@ -27,7 +27,8 @@ def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
     """A copy of a router with some options changed, as in `{"resolve.model": "haiku"}`.
 
     A key is `STEP.model`, `STEP.effort`, `STEP.max_tokens` or `STEP.budget.FIELD`, or `budget.FIELD` for the run's.
-    `*` is every step with a model, those of subagents too, and `*.model` gives a single-model baseline.
+    `*` is every step with a model, those of subagents too, and `*.model` gives a single-model baseline, which
+    has no stand-ins.
     Each option of a step of your own can be changed too, as in `vote.votes`.
     A dearer model raises dollar budgets by as much as it is dearer, unless they are given as well.
     """
@@ -38,7 +39,7 @@ def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
             workflow = _with(workflow, key, changes[key])
         except WorkflowError as error:
             raise InputError(f"{key}={changes[key]}: {error}") from None
-    return router.with_options(steps=workflow.spec.steps, budget=workflow.spec.budget)
+    return router.with_options(steps=workflow.spec.steps, budget=workflow.spec.budget, fallback=workflow.spec.fallback)
 
 
 def _with(workflow: Workflow, key: str, value: Any) -> Workflow:
@@ -56,7 +57,8 @@ def _with(workflow: Workflow, key: str, value: Any) -> Workflow:
             rises += [rise] if rise else []
         steps.append(step)
     budget = _scaled(workflow.budget, max(rises, default=Decimal(1))) if rises or option == "model" else workflow.budget
-    return Workflow(replace(workflow.spec, steps=steps, budget=budget))
+    fallback = None if key == "*.model" else workflow.spec.fallback
+    return Workflow(replace(workflow.spec, steps=steps, budget=budget, fallback=fallback))
 
 
 def _require_variable(workflow: Workflow, key: str, name: str, option: str) -> None:

@@ -10,6 +10,7 @@ from tierroute.router.workflow import summary
 from tierroute.router.workflow.dearest_paths import dearest_paths
 from tierroute.router.workflow.model_notes import model_notes
 from tierroute.router.workflow.permission_notes import permission_notes
+from tierroute.router.workflow.stand_in_notes import stand_in_notes
 from tierroute.router.workflow.subagent import AgentNode
 from tierroute.schemas.models import AS_OF
 from tierroute.steps.costs.ceiling import dollars
@@ -50,7 +51,7 @@ def check(flow: Path, as_json: bool) -> None:
 
 def _notes(root: AgentNode) -> list[str]:
     workflow = root.workflow
-    notes = [*model_notes(root), *summary.starved_steps(workflow)]
+    notes = [*model_notes(root), *stand_in_notes(root), *summary.starved_steps(workflow)]
     for name, step in workflow.steps.items():
         if step.server_tools:
             notes.append(f"{name} has server tools, and the ceiling cannot cover what they add to a call.")

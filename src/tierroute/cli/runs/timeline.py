@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import singledispatch
 
-from tierroute.cli.shared.report import call_text
+from tierroute.cli.shared.report import call_text, verdict_text
 from tierroute.cli.shared.terminal import moment, one_line, say
 from tierroute.schemas import journal
 from tierroute.schemas.messages import Block
@@ -129,7 +129,7 @@ def _answered(entry: journal.AnswerGiven, state: RunState) -> Iterator[Line]:
 @_tell.register
 def _step_finished(entry: journal.StepFinished, state: RunState) -> Iterator[Line]:
     if judgement := entry.judgement:
-        yield Line("review", judgement.verdict, judgement.feedback)
+        yield Line("review", verdict_text(judgement), judgement.feedback)
         if judgement.verdict != "upheld" and (draft := state.latest_draft):
             yield Line("draft", f"from {draft.step}, now {judgement.verdict.replace('_', ' ')}", as_text(draft.output))
     if entry.error:
@@ -164,7 +164,8 @@ def _compacted(entry: journal.Compacted, state: RunState) -> Iterator[Line]:
 @_tell.register
 def _call_answered(entry: journal.CallAnswered, state: RunState) -> Iterator[Line]:
     reserved, usage = state.request_of(entry).reserved, entry.usage
-    model = f"{entry.model}, in place of {reserved.model}," if entry.model else reserved.model
+    meant = reserved.in_place_of or (entry.model and reserved.model)
+    model = f"{entry.model or reserved.model}, in place of {meant}," if meant else reserved.model
     model += " (for a summary)" * reserved.for_summary
     cost = f"{usage.prompt_tokens:,} tokens in, {usage.output_tokens:,} out, ${entry.usd:.6f}"
     details = to_json(entry.stop_details) if entry.stop_details else ""
@@ -175,7 +176,8 @@ def _call_answered(entry: journal.CallAnswered, state: RunState) -> Iterator[Lin
 def _call_failed(entry: journal.CallFailed, state: RunState) -> Iterator[Line]:
     reserved = state.request_of(entry).reserved
     cost = f"${reserved.usd:.6f} unconfirmed" if entry.unconfirmed else "not billed"
-    yield Line("model", f"{reserved.model} gave no reply; {cost}", entry.reason)
+    model = f"{reserved.model}, in place of {reserved.in_place_of}," if reserved.in_place_of else reserved.model
+    yield Line("model", f"{model} gave no reply; {cost}", entry.reason)
 
 
 @_tell.register

@@ -7,7 +7,7 @@ from typing import Any
 from tierroute.cli.shared.next_commands import answering_commands, resuming_command
 from tierroute.cli.shared.terminal import moment, say, say_field, say_json, say_simulated, say_table
 from tierroute.schemas.money import exact_arithmetic
-from tierroute.schemas.results import Pending, ReceiptLine, Result, ToolCall, Usage
+from tierroute.schemas.results import Judgement, Pending, ReceiptLine, Result, ToolCall, Usage
 from tierroute.steps.values.conversion import to_data_with_gaps
 from tierroute.steps.values.json_data import as_text, to_json
 
@@ -42,7 +42,7 @@ def show_result(result: Result[Any]) -> None:
     for error in result.recovered:
         say_field("recovered", f"{error.step}: {error.subtype}: {error.reason}")
     for review in result.reviews:
-        say_field("review", f"{review.verdict}: {review.feedback}")
+        say_field("review", f"{verdict_text(review)}: {review.feedback}")
     for write in result.writes:
         say_field("write", f"{write.call.name}: {write.status}")
     for write in result.inherited_writes:
@@ -86,6 +86,10 @@ def call_text(call: ToolCall) -> str:
     return f"{call.name} {to_json(call.arguments)}"
 
 
+def verdict_text(review: Judgement) -> str:
+    return review.verdict + " (by a stand-in)" * review.by_stand_in
+
+
 def _show_pending(run_id: str, item: Pending) -> None:
     say_field("paused", _awaited(item))
     say_field("id", item.id)
@@ -109,4 +113,5 @@ def _awaited(item: Pending) -> str:
 def _receipt_row(line: ReceiptLine) -> list[str]:
     unconfirmed = f" ({line.unconfirmed_calls} unconfirmed)" if line.unconfirmed_calls else ""
     tokens = [f"{line.usage.prompt_tokens:,}", f"{line.cache_hit_rate:.0%}", f"{line.usage.output_tokens:,}"]
-    return [line.step, line.model, f"{line.calls}{unconfirmed}", *tokens, f"${line.cost_usd:.6f}"]
+    model = f"{line.model} (for {line.in_place_of})" if line.in_place_of else line.model
+    return [line.step, model, f"{line.calls}{unconfirmed}", *tokens, f"${line.cost_usd:.6f}"]
