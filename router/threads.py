@@ -6,6 +6,7 @@ import inspect
 import logging
 import os
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -81,6 +82,50 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
         future.cancel()
         unwound.wait(timeout=5)  # Let the run write its last journal entries.
         raise
+
+
+class _ThisThread(threading.local):
+    """Whether the coroutine that this thread is in has no event loop to wait on."""
+
+    is_driving = False
+
+
+_this_thread = _ThisThread()
+
+
+def on_this_thread(work: Coroutine[Any, Any, Any]) -> Any:
+    """Run a coroutine with no event loop, up to its end or to the first thing that it yields, and give that.
+
+    It may wait only by `sleep`, `blocking` and `in_store`, which then block. That takes no other thread and next to no
+    time, and Ctrl-C, context variables and traces work as in any sync code.
+    """
+    was_driving, _this_thread.is_driving = _this_thread.is_driving, True
+    try:
+        return work.send(None)
+    except StopIteration as end:
+        return end.value
+    finally:
+        _this_thread.is_driving = was_driving
+
+
+def is_on_this_thread() -> bool:
+    return _this_thread.is_driving
+
+
+def blocking(fn: Callable[..., T], *arguments: Any) -> T:
+    """From within `on_this_thread`, call code that is not ours, and may run an event loop of its own."""
+    was_driving, _this_thread.is_driving = _this_thread.is_driving, False
+    try:
+        return fn(*arguments)
+    finally:
+        _this_thread.is_driving = was_driving
+
+
+async def sleep(seconds: float) -> None:
+    if _this_thread.is_driving:
+        blocking(time.sleep, seconds)
+    else:
+        await asyncio.sleep(seconds)
 
 
 async def on_background_loop(work: Coroutine[Any, Any, T]) -> T:

@@ -1,4 +1,4 @@
-"""Builds the ordinary workflows behind `Router.tiers`."""
+"""Builds the ordinary workflows behind `Router.tiers`, whose rules a wrapped client's `model="auto"` shares."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -23,10 +23,33 @@ reasoning and for requests where a mistake is costly."""
 def tier_steps(
     prompt: str | None, output: Any, check: Callable[[Any], Any] | None, models: Sequence[str]
 ) -> list[BaseStep]:
+    tiers = tiers_of(models)
+    return _picked(prompt, output, tiers) if check is None else _cascade(prompt, output, check, tiers)
+
+
+def tiers_of(models: Sequence[str]) -> dict[str, str]:
+    """The models, by names that a step can have."""
     if isinstance(models, str) or not models or len(set(models)) < len(models):
         raise WorkflowError("models: give a list of different models, from the cheapest to the most capable")
-    tiers = {re.sub(r"[^\w-]", "-", model): model for model in models}
-    return _picked(prompt, output, tiers) if check is None else _cascade(prompt, output, check, tiers)
+    return {re.sub(r"[^\w-]", "-", model): model for model in models}
+
+
+def pick_prompt(names: Sequence[str], prompt: str | None) -> str:
+    task = f"\n\nThe model will have these instructions:\n{prompt}" if prompt else ""
+    return _PICK.format(names=", ".join(names)) + task
+
+
+def pick_type(names: Sequence[str]) -> Any:
+    literal: Any = Literal
+    return literal[tuple(names)]
+
+
+def require_passed(verdict: Any) -> None:
+    """Raises `Reject` if what a check returned says so."""
+    if verdict not in (True, False, None):
+        raise TypeError(f"check must return True or False, or raise Reject; it returned {type(verdict).__name__}")
+    if verdict is not None and not verdict:
+        raise Reject("the answer did not pass its check")
 
 
 def _picked(prompt: str | None, output: Any, tiers: dict[str, str]) -> list[BaseStep]:
@@ -35,13 +58,11 @@ def _picked(prompt: str | None, output: Any, tiers: dict[str, str]) -> list[Base
     ]
     if len(tiers) == 1:
         return answerers
-    literal: Any = Literal
-    task = f"\n\nThe model will have these instructions:\n{prompt}" if prompt else ""
     pick = Classify(
         "pick",
         model=next(iter(tiers.values())),
-        prompt=_PICK.format(names=", ".join(tiers)) + task,
-        output=literal[tuple(tiers)],
+        prompt=pick_prompt(list(tiers), prompt),
+        output=pick_type(list(tiers)),
         next=[Edge(name, when={WHOLE: name}) for name in tiers],
     )
     return [pick, *answerers]
@@ -49,11 +70,7 @@ def _picked(prompt: str | None, output: Any, tiers: dict[str, str]) -> list[Base
 
 def _cascade(prompt: str | None, output: Any, check: Callable[[Any], Any], tiers: dict[str, str]) -> list[BaseStep]:
     async def run_check(context: Context) -> None:
-        verdict = await call_user_code(check, context.previous)
-        if verdict not in (True, False, None):
-            raise TypeError(f"check must return True or False, or raise Reject; it returned {type(verdict).__name__}")
-        if verdict is not None and not verdict:
-            raise Reject("the answer did not pass its check")
+        require_passed(await call_user_code(check, context.previous))
 
     steps: list[BaseStep] = []
     for (name, model), above in zip(tiers.items(), [*list(tiers)[1:], None], strict=True):

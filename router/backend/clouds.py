@@ -60,6 +60,10 @@ class Platform:
     def regional_multiplier(self, model_id: str) -> Decimal:
         return GOVCLOUD_MULTIPLIER if _geography_of(model_id) == "us-gov" else REGIONAL_MULTIPLIER
 
+    def geography_of(self, model_id: str) -> str | None:
+        """The region to send another model's request to, for it to stay where this id keeps inference."""
+        return None
+
     def _wire_id(self, model_id: str, region: str | None) -> str:
         return model_id
 
@@ -118,6 +122,10 @@ class Bedrock(_Aws):
         if decorated["geography"] not in (None, region) or decorated["home"] not in (None, self.aws_region):
             return f"{model_id} lets Bedrock run it outside {region!r}: name the model by its plain id"
         return None
+
+    def geography_of(self, model_id: str) -> str | None:
+        geography = _geography_of(model_id)
+        return None if geography == "global" or _PLAIN_ID.fullmatch(model_id) else geography or self.aws_region
 
     def for_counting(self, prompt: Body) -> Body:
         """Bedrock counts for a foundation model, and not for an inference profile."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tierroute.schemas.errors import describe
+from tierroute.schemas.errors import TierrouteError, describe
 from tierroute.schemas.results import ErrorCause
 
 if TYPE_CHECKING:
@@ -122,6 +122,8 @@ def failure_of(error: Exception) -> ApiFailure:
 
     if isinstance(error, anthropic.APIStatusError):
         return _status_failure(error, in_mid_stream=error.response.is_success)
+    if isinstance(error, TierrouteError) and isinstance(error, anthropic.APIError):
+        return ApiFailure(f"the wrapped client refused: {error}", retryable=False, maybe_billed=False)
     if isinstance(error.__cause__, RuntimeError) and "event loop" in str(error.__cause__).lower():
         reason = "the async client's connections belong to another event loop; give the router a sync client, or none"
         return ApiFailure(reason, retryable=False, maybe_billed=True)

@@ -155,7 +155,7 @@ class SdkBackend(RouterBackend):
                 if not failure.format_is_refused:
                     raise
                 self._models_without_formats.add(body["model"])
-        return await call(_with_schema_in_prompt(body))
+        return await call(with_schema_in_prompt(body))
 
     async def _create(self, request: Body, on_text: OnText | None) -> Response:
         if on_text or request["max_tokens"] > MAX_TOKENS_UNSTREAMED:
@@ -236,7 +236,7 @@ def _as_data(event: Any) -> Any:
     return event if isinstance(event, dict) else event.to_dict(mode="json", warnings=False)
 
 
-def _with_schema_in_prompt(body: Body) -> Body:
+def with_schema_in_prompt(body: Body) -> Body:
     """The same words on every turn, since thinking blocks are signed against `system`."""
     config = dict(body["output_config"])
     schema = to_json(config.pop("format")["schema"])

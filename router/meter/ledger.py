@@ -2,15 +2,28 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Protocol
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 from tierroute.router.meter.quotas import Quotas
 from tierroute.schemas.journal import CallAnswered, CallFailed, CallReserved
 from tierroute.steps.costs.ceiling import Account, WorstCase
 
 
+class Turns(Protocol):
+    """Where the calls that share any budget take turns to reserve."""
+
+    @property
+    def turn(self) -> AbstractAsyncContextManager[Any]: ...
+
+    def call_closed(self) -> None: ...
+
+    async def wait_for_a_call_to_close(self) -> None: ...
+
+
 class Queue:
-    """Where the calls that share any budget take turns to reserve, in the order in which they came."""
+    """Turns for the calls of one event loop, in the order in which they came."""
 
     def __init__(self) -> None:
         self.turn = asyncio.Lock()
@@ -31,7 +44,7 @@ class Ledger(Protocol):
     def quotas(self) -> Quotas: ...
 
     @property
-    def queue(self) -> Queue: ...
+    def queue(self) -> Turns: ...
 
     @property
     def seconds_left(self) -> float: ...
@@ -49,3 +62,12 @@ class Ledger(Protocol):
 
     async def commit(self) -> None:
         """Returns once all that was opened and closed would outlast a crash."""
+
+
+PAYING: ContextVar[Sequence[Ledger]] = ContextVar("tierroute_paying", default=())
+"""Holds the ledger of the request that is being sent. It is emptied afterwards, for any task that was started then."""
+
+
+def payer() -> Ledger | None:
+    """For a meter within another's backend: who pays for this request already."""
+    return next(iter(PAYING.get()), None)

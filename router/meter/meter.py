@@ -1,7 +1,9 @@
 """The one way to make a paid call: bound it, reserve its worst case, send it, settle it, retry, and fall back."""
 
 import asyncio
+import math
 from collections.abc import Awaitable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +11,7 @@ from tierroute.router.backend.errors import ApiFailure
 from tierroute.router.backend.protocol import RouterBackend
 from tierroute.router.meter.calls import ModelCall, Sendable
 from tierroute.router.meter.fallback import Chain, Unanswered
-from tierroute.router.meter.ledger import Ledger
+from tierroute.router.meter.ledger import PAYING, Ledger
 from tierroute.router.meter.replies import read_reply
 from tierroute.router.meter.reservations import Reservation, require_within, reserve, settle
 from tierroute.router.meter.retries.backoff import given_up, with_retries
@@ -39,7 +41,7 @@ class Meter:
             raise ledger.first_to_expire().out_of_time()
         chain = self._chain(call, ledger) if call.stand_ins and self.backend.allows_stand_ins else None
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds) if seconds < math.inf else nullcontext():  # That needs no event loop.
                 reservation, reply = await (chain.answer() if chain else self._with_retries(call, ledger))
         except TimeoutError:
             too_late = ledger.first_to_expire().out_of_time()
@@ -81,7 +83,7 @@ class Meter:
         try:
             await ledger.commit()
             may_be_sent = True
-            sending = self._send(call, reservation.entry.max_tokens)
+            sending = self._send(ledger, call, reservation.entry.max_tokens)
             outcome = reply = await (sending if patience is None else _within(patience, sending))
             reply.stand_in = call.in_place_of and call.model_id
         except ApiFailure as failure:
@@ -93,10 +95,17 @@ class Meter:
             await settle(ledger, reservation, outcome)
         return reservation, reply
 
-    async def _send(self, call: ModelCall, max_tokens: int) -> CallAnswered:
+    async def _send(self, ledger: Ledger, call: ModelCall, max_tokens: int) -> CallAnswered:
         request = call.conversation.request(max_tokens, cache_tail=call.cache_tail)
         on_text = call.listen() if call.listen else None
-        return read_reply(await self.backend.send(request, on_text=on_text, region=self.region), call.model, self.table)
+        token = PAYING.set(paying := [ledger])
+        try:
+            response = await self.backend.send(request, on_text=on_text, region=self.region)
+        finally:
+            paying.clear()
+            with suppress(ValueError):  # The garbage collector closes an abandoned call in a context of its own.
+                PAYING.reset(token)
+        return read_reply(response, call.model, self.table)
 
     async def _reserve(self, call: ModelCall, output: OutputTokenRange, ledger: Ledger) -> Reservation:
         """Use the free bound from bytes where it holds and fits, and ask the API to count where it does not."""
@@ -122,7 +131,10 @@ class Meter:
         except StepFailed as failure:
             how = "only the window bounds a PDF" if is_unbounded else "each is taken at its largest"
             why = f": {conversation.why_uncounted}" if conversation.why_uncounted else ""
-            failure.reason += f" ({how}, as its images or documents could not be counted{why})"
+            what = "its images or documents"
+            if hidden := conversation.unmeasured_media.hidden:
+                how, what = f"only the window bounds {hidden}", "the prompt"
+            failure.reason += f" ({how}, as {what} could not be counted{why})"
             raise
 
     async def _reserve_for(

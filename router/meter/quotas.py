@@ -3,7 +3,7 @@
 import asyncio
 import random
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
@@ -33,6 +33,8 @@ class Quotas:
     quotas: Sequence[Quota]
     tenant: str | None
     cap: Quota | None
+    pause: Callable[[float], Awaitable[None]] | None = None
+    """How to wait between tries, if not on the event loop. It may raise `StepFailed` to give up."""
 
     def __bool__(self) -> bool:
         return bool(self.quotas)
@@ -42,7 +44,7 @@ class Quotas:
         call_id, delay = uuid.uuid4().hex, 0.005
         # Polling, because the other calls may be in other processes.
         while (granted := await self._try_to_reserve(call_id, least, most)) is None:
-            await asyncio.sleep(random.uniform(delay / 2, delay))
+            await (self.pause or asyncio.sleep)(random.uniform(delay / 2, delay))
             delay = min(delay * 1.5, _LONGEST_POLL_SECONDS)
         if isinstance(granted, Exhausted):
             raise self._failure(granted, least)

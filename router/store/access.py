@@ -15,7 +15,7 @@ from tierroute.router.store.memory import MemoryStore
 from tierroute.router.store.postgres.store import PostgresStore
 from tierroute.router.store.postgres.url import is_postgres_url
 from tierroute.router.store.sqlite.store import SqliteStore
-from tierroute.router.threads import uninterrupted
+from tierroute.router.threads import is_on_this_thread, uninterrupted
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.journal import Entry
 from tierroute.schemas.runs import RunInfo, RunQuery
@@ -83,7 +83,7 @@ def _lookup_depth(owner: object, name: str) -> float:
 
 async def in_store(store: Store, call: Callable[..., T], *arguments: Any) -> T:
     """Even a caller that is cancelled waits for the call to end, so that its next one cannot overtake it."""
-    if is_in_memory(store):
+    if is_in_memory(store) or is_on_this_thread():
         return call(*arguments)
     return await uninterrupted(asyncio.wrap_future(_threads(os.getpid()).submit(call, *arguments)))
 

@@ -19,9 +19,11 @@ class Media(NamedTuple):
     image_bytes: int = 0
     is_unbounded: bool = False
     """A PDF's pages and text are compressed, and a document that is given by its URL or file id has no size here."""
+    hidden: str | None = None
+    """What makes it unbounded, for a request that can hold more such things than documents."""
 
     def including(self, content: list[Block]) -> "Media":
-        blocks, extra_tokens, image_bytes, is_unbounded = self
+        blocks, extra_tokens, image_bytes, is_unbounded, hidden = self
         for block in objects_in(content):
             if block.get("type") not in ("image", "document") or not isinstance(source := block.get("source"), dict):
                 continue
@@ -33,7 +35,7 @@ class Media(NamedTuple):
                 is_unbounded = True
             elif block.get("citations"):  # The API marks each sentence, so that it can be cited.
                 extra_tokens += byte_size(source)
-        return Media(blocks, extra_tokens, image_bytes, is_unbounded)
+        return Media(blocks, extra_tokens, image_bytes, is_unbounded, hidden)
 
 
 def objects_in(content: list[Block]) -> Iterator[Block]:
