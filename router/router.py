@@ -23,6 +23,7 @@ from typing_extensions import TypeForm
 
 from tierroute.router.backend.custom import backend_of
 from tierroute.router.bulk import Batch, Item, MapOptions, require_items
+from tierroute.router.chats.thread import HISTORY_TOKENS, Thread
 from tierroute.router.lifecycle.engine import Engine
 from tierroute.router.lifecycle.setup import Setup, require_valid
 from tierroute.router.meter.retries.throttle import MAX_IN_FLIGHT, Throttles
@@ -342,6 +343,13 @@ class Router(Generic[OutputT]):
         request = ResumeRequest(run_id, **options)
         return streamed(lambda emit: self._engine.resume(request, self._engine.listener(emit, text_from)))
 
+    def thread(self, id: str, *, tenant: str | None = None, history_tokens: int = HISTORY_TOKENS) -> Thread[OutputT]:
+        """The chat with this id, which its first message begins. Each tenant has its own ids.
+
+        Once its history is estimated at more than `history_tokens`, the older turns become a summary.
+        """
+        return Thread(self._engine, id, tenant, history_tokens)
+
     def map(
         self,
         items: Iterable[Message | Item],
@@ -427,7 +435,10 @@ class Router(Generic[OutputT]):
         await self._engine.ask(self._engine.archive(tenant).delete, run_id)
 
     def prune(self, *, older_than: timedelta, tenant: str | None = None) -> int:
-        """Delete the runs that ended longer ago than this, and count them. Paused and interrupted runs stay."""
+        """Delete the runs that ended, and the chats that fell idle, longer ago than this, and count the runs.
+
+        Paused and interrupted runs stay, but for a chat that only waits for its user.
+        """
         return self._engine.archive(tenant).prune(older_than)
 
     async def aprune(self, *, older_than: timedelta, tenant: str | None = None) -> int:

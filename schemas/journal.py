@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, PlainSerializer, TypeAdapter
 
+from tierroute.schemas.chats import ChatHistory
 from tierroute.schemas.errors import ToolErrorKind
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.messages import Block
@@ -66,6 +67,8 @@ class RunStarted(_Stamped):
     """For a fork, the run that its line of forks began with."""
     launch: dict[str, Any] = field(default_factory=dict)
     """How the command line started it."""
+    earlier: ChatHistory | None = None
+    """For a turn of a chat, the turns before it."""
     name: str | None = None
     """That of the router or wrapped client that started it, as is `version`."""
     version: str | None = None
@@ -89,6 +92,14 @@ class WorkerLost(_Stamped):
     """The worker that wrote the entries before this one went away without stopping the run."""
 
     kind: Literal["worker_lost"] = "worker_lost"
+
+
+@dataclass(kw_only=True)
+class Superseded(_Stamped):
+    """The run is a turn of a chat that has moved on, so it never goes on. What it waited for is withdrawn."""
+
+    kind: Literal["superseded"] = "superseded"
+    why: str
 
 
 @dataclass(kw_only=True)
@@ -170,6 +181,7 @@ class ConversationOpened(_Stamped):
 
     kind: Literal["conversation_opened"] = "conversation_opened"
     settings: dict[str, Any]
+    caches_history: bool = False
 
 
 @dataclass(kw_only=True)
@@ -203,6 +215,18 @@ class Compacted(_Stamped):
     summary: str | None = None
     kept: list[Block] = field(default_factory=list)
     facts: list[Block] = field(default_factory=list)
+    failure: str | None = None
+
+
+@dataclass(kw_only=True)
+class HistoryCompacted(_Stamped):
+    """`summary` stands in for a chat's oldest turns. With a `failure`, they were kept, or dropped without a summary."""
+
+    kind: Literal["history_compacted"] = "history_compacted"
+    turns_dropped: int
+    tokens_before: int
+    tokens_after: int
+    summary: str | None = None
     failure: str | None = None
 
 
@@ -376,6 +400,21 @@ class WritesInherited(_Stamped):
     writes: list[PastWrite]
 
 
+@dataclass(kw_only=True)
+class MessageQueued(_Stamped):
+    """In a chat's own record, a message takes its place. If it begins a run, that has this id."""
+
+    kind: Literal["message_queued"] = "message_queued"
+    run_id: str
+
+
+@dataclass(kw_only=True)
+class ChatClosed(_Stamped):
+    """In a chat's own record: it takes no more messages."""
+
+    kind: Literal["chat_closed"] = "chat_closed"
+
+
 Entry: TypeAlias = (
     RunStarted
     | RunResumed
@@ -398,6 +437,10 @@ Entry: TypeAlias = (
     | WorkerLost
     | Forked
     | WritesInherited
+    | Superseded
+    | HistoryCompacted
+    | MessageQueued
+    | ChatClosed
 )
 
 

@@ -28,7 +28,7 @@ ErrorSubtype = Literal[
     "error_api",
     "error_during_execution",
 ]
-ErrorCause = Literal["key_refused", "unreachable", "batch_cap", "model_not_found"]
+ErrorCause = Literal["key_refused", "unreachable", "batch_cap", "model_not_found", "withdrawn"]
 LIMIT_SUBTYPES = ("error_max_turns", "error_max_budget_usd", "error_max_budget_tokens", "error_timeout")
 
 
@@ -178,7 +178,8 @@ class Pending(Value):
 class StepError(Value):
     """Why a step failed. `stop_details` holds what the API said about a refusal.
 
-    `reason` is for people, and its wording may change. `cause` is set where the next run would fail in the same way.
+    `reason` is for people, and its wording may change. `cause` is set where the next run would fail in the same way,
+    and is `withdrawn` for a chat's turn that a later message has ended.
     """
 
     subtype: ErrorSubtype

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tierroute.schemas.journal import StepFinished
 from tierroute.schemas.results import Fact, Judgement, StepError
+from tierroute.steps.conversation.earlier_turns import as_plain_text, messages_for
 from tierroute.steps.outcomes import Output
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.values.json_data import joined_text
@@ -17,6 +18,7 @@ class Context:
     """What a `Function` sees, as copies. `previous` is the output before it; after an error edge, `error` is set.
 
     `facts` holds what tools confirmed and the caller gave. `facts_block` has the claims too, and every source.
+    `history` has the `role` and text `content` of a chat's earlier messages, as far as they have not been compacted.
     """
 
     run_id: str
@@ -30,6 +32,7 @@ class Context:
     facts_block: list[Fact]
     reviews: list[Judgement]
     deps: Any
+    history: list[dict[str, str]] = field(default_factory=list)
 
 
 def context_of(state: RunState, output_of: Callable[[StepFinished], Output], deps: Any) -> Context:
@@ -46,4 +49,5 @@ def context_of(state: RunState, output_of: Callable[[StepFinished], Output], dep
         facts_block=state.facts.block,
         reviews=state.reviews,
         deps=deps,
+        history=as_plain_text(messages_for(state.history) if state.history else state.header.history),
     )

@@ -12,7 +12,7 @@ from tierroute.schemas.models import price_multiplier
 from tierroute.steps.conversation.tags import note
 from tierroute.steps.costs.pricing import MILLION
 from tierroute.steps.kinds.base import BaseStep, ModelUse
-from tierroute.steps.loop.compaction import summary_tokens
+from tierroute.steps.loop.summaries import summary_tokens
 
 
 class Visit(NamedTuple):

@@ -21,6 +21,7 @@ from tierroute.schemas.results import ToolCall
 from tierroute.steps.conversation.history import Conversation
 from tierroute.steps.costs.ceiling import Account, OutputTokenRange
 from tierroute.steps.hooks import HookEvent
+from tierroute.steps.loop.summaries import summary_settings
 from tierroute.steps.outcomes import Output, StepFailed
 from tierroute.steps.permissions.verdicts import Layers
 from tierroute.steps.state.run_state import RunState
@@ -80,9 +81,7 @@ class StepEffects:
     def summary_settings(self) -> dict[str, Any]:
         workflow = self._scope.workflow
         model = summary_model(self._scope.step, self._scope.workflows)
-        return {"model": model} | (
-            {"output_config": {"effort": "low"}} if "low" in workflow.models[model].efforts else {}
-        )
+        return summary_settings(model, workflow.models[model])
 
     async def summarize(self, turn: int, request: Conversation, output_range: OutputTokenRange) -> CallAnswered:
         return await call_for_summary(self._scope, turn, request, output_range)

@@ -11,8 +11,9 @@ from tierroute.router.run.budgets import Budgets, budget_given_after
 from tierroute.router.run.scope import AgentScope
 from tierroute.router.threads import uninterrupted
 from tierroute.schemas.journal import CallAnswered, CallFailed, CallReserved
+from tierroute.schemas.limits import Budget
 from tierroute.steps.conversation.history import Conversation
-from tierroute.steps.costs.ceiling import Account, OutputTokenRange, WorstCase
+from tierroute.steps.costs.ceiling import Account, OutputTokenRange, Spend, WorstCase
 from tierroute.steps.outcomes import Halt, StepFailed, WindowFull
 from tierroute.steps.state.records import ModelRequest
 
@@ -36,6 +37,10 @@ async def call_for_summary(
     scope: AgentScope, turn: int, request: Conversation, output: OutputTokenRange
 ) -> CallAnswered:
     return await scope.meter.call(_call(scope, request, output), _JournalLedger(scope, turn, for_summary=True))
+
+
+async def call_for_history(scope: AgentScope, request: Conversation, output: OutputTokenRange) -> CallAnswered:
+    return await scope.meter.call(_call(scope, request, output), _HistoryLedger(scope, 0, for_summary=True))
 
 
 class SideCalls:
@@ -106,6 +111,14 @@ class _JournalLedger(Budgets):
 
     async def commit(self) -> None:
         await self._scope.journal.commit()
+
+
+class _HistoryLedger(_JournalLedger):
+    """The ledger of a chat's summary. It has a budget of its own, since the first step's is not made for it."""
+
+    def accounts(self, worst: WorstCase | None = None) -> Sequence[Account]:
+        own = Account(Budget().with_step_defaults(), Spend(), whole_run=False, owner="the summary's")
+        return [*(account for account in super().accounts() if account.whole_run), own]
 
 
 class _SideLedger(_JournalLedger):

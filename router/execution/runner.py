@@ -6,6 +6,7 @@ from functools import partial
 
 from tierroute.router.execution.effects import StepEffects
 from tierroute.router.execution.held_writes import release, voided_under_answer
+from tierroute.router.execution.history_compaction import compact_history
 from tierroute.router.execution.subagent_calls import delegate
 from tierroute.router.run.journal import interruption
 from tierroute.router.run.scope import AgentScope
@@ -101,6 +102,7 @@ class GraphRunner:
         try:
             if len(self._state.path) == 1:  # Within the first visit, so that its error edges can take a denial.
                 await self._effects.check_prompt(self._state.message_text, None)
+                await compact_history(self._scope, self._effects)
             if is_new:
                 await self._effects.notify("StepStart")
             return self._finished(step, await step.perform(StepEffects(self._scope, self._delegate)))

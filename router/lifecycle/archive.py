@@ -10,14 +10,16 @@ from datetime import UTC, datetime, timedelta
 from itertools import groupby, islice
 from typing import Any, Unpack, get_args
 
-from tierroute.router.lifecycle.deletion import delete_due, leased
+from tierroute.router.lifecycle.chat_deletion import delete_chat, is_idle
+from tierroute.router.lifecycle.deletion import delete_due, delete_run
 from tierroute.router.lifecycle.ownership import belongs_to_another
+from tierroute.router.run.chat_log import ChatId
 from tierroute.router.run.journal import fold, is_as_listed, recover
 from tierroute.router.run.requests import RunFilters, query_of, valid_name, valid_tenant
 from tierroute.router.store import Store, busy
 from tierroute.router.store.access import each_run
 from tierroute.router.store.json_text import entry_to_json
-from tierroute.schemas.errors import InputError, RunBusyError, StoreError, UnknownRunError
+from tierroute.schemas.errors import InputError, RunBusyError, UnknownRunError
 from tierroute.schemas.journal import Entry, RunStarted
 from tierroute.schemas.runs import OPEN_SUBTYPES, RunInfo, RunKind, RunQuery, RunSubtype
 from tierroute.schemas.spec import suggest
@@ -104,25 +106,37 @@ class Archive:
         return self.info(run_id).model_dump(mode="json") | {"journal": journal}
 
     def delete(self, run_id: str) -> None:
-        self.info(run_id)
-        try:
-            self.journal(run_id)
-        except StoreError:  # A damaged run must be removable too.
-            with leased(self._store, run_id) as lease:
-                self._store.delete(lease)
+        if (info := self.info(run_id)).kind == "thread":
+            delete_chat(self._store, ChatId.of(info))
+        elif info.thread is not None:
+            turn = f"run {run_id!r} is a turn of the chat {info.thread!r}, whose later turns hold its words too"
+            raise InputError(f"{turn}; to delete the whole chat, delete {ChatId.of(info).log_id!r}")
         else:
-            delete_due(self._store, run_id, lambda state: state.header.run_id == run_id)
+            delete_run(self._store, run_id)
 
     def prune(self, older_than: timedelta) -> int:
-        """Delete the runs that ended longer ago than this, and count them. Those that can go on stay."""
+        """Delete the runs that ended, and the chats that fell idle, longer ago than this, and count the runs.
+
+        Those that can go on stay."""
         if not isinstance(older_than, timedelta) or older_than < timedelta(0):
             raise InputError(f"older_than must be a timedelta of 0 or more, not {older_than!r}")
         cutoff = datetime.fromtimestamp(max(time.time() - older_than.total_seconds(), 0), UTC)
 
+        return self._prune_chats(cutoff) + self._prune_runs(cutoff)
+
+    def _prune_chats(self, cutoff: datetime) -> int:
+        deleted = 0
+        query = RunQuery(tenant=self._tenant, name=self._name, kinds=("thread",), after=(cutoff, ""))
+        for record in (each for each in each_run(self._store, query) if each.updated_at < cutoff):
+            with suppress(RunBusyError):
+                deleted += delete_chat(self._store, ChatId.of(record), lambda infos: is_idle(infos, cutoff))
+        return deleted
+
+    def _prune_runs(self, cutoff: datetime) -> int:
         def is_old(info: RunInfo | None) -> bool:
             if info is None or self._name not in (None, info.name):  # A fork can have a name that its original lacks.
                 return False
-            return info.subtype not in OPEN_SUBTYPES and info.updated_at < cutoff
+            return info.thread is None and info.subtype not in OPEN_SUBTYPES and info.updated_at < cutoff
 
         def is_due(state: RunState) -> bool:
             # Were it forgotten, trying it again would make its writes again.

@@ -6,11 +6,22 @@ from contextlib import contextmanager, nullcontext
 from tierroute.router.lifecycle.forks import inherit, relatives
 from tierroute.router.run.journal import fold, info_of, is_as_listed
 from tierroute.router.store import Lease, Store, busy
+from tierroute.schemas.errors import StoreError
 from tierroute.schemas.journal import PastWrite
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.tools.past_writes import known_writes
 
 _LEASE_SECONDS = 60
+
+
+def delete_run(store: Store, run_id: str) -> None:
+    try:
+        store.read(run_id)
+    except StoreError:  # A damaged run must be removable too.
+        with leased(store, run_id) as lease:
+            store.delete(lease)
+    else:
+        delete_due(store, run_id, lambda state: state.header.run_id == run_id)
 
 
 def delete_due(store: Store, run_id: str, is_due: Callable[[RunState], bool]) -> tuple[int, list[str]]:

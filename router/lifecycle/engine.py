@@ -13,6 +13,7 @@ from tierroute.router.lifecycle.forks import forked, inherit, relatives_writes
 from tierroute.router.lifecycle.ownership import require_own
 from tierroute.router.lifecycle.resume_checks import require_same
 from tierroute.router.lifecycle.setup import Setup
+from tierroute.router.lifecycle.superseding import take_answers
 from tierroute.router.run.events import Emit, Listener
 from tierroute.router.run.journal import Journal, fold, record, recover
 from tierroute.router.run.requests import ForkRequest, ResumeRequest, RunRequest, new_run_id, require_same_message
@@ -21,7 +22,7 @@ from tierroute.router.store.access import in_store
 from tierroute.router.store.lease import HeldLease, holding
 from tierroute.router.threads import in_thread
 from tierroute.schemas.errors import InputError
-from tierroute.schemas.journal import Entry, RunResumed, RunStarted
+from tierroute.schemas.journal import Entry, PastWrite, RunResumed, RunStarted
 from tierroute.schemas.limits import Quota
 from tierroute.schemas.results import Result
 from tierroute.schemas.spec import suggest
@@ -70,12 +71,20 @@ class Engine:
             return RunView(self.workflow, known).result()  # It needs no lease, and so is never busy.
         async with holding(self.store, header.run_id, self.lease_seconds) as held_lease:
             if request.run_id is not None and (state := await self.known(header)):
-                return await self._resume_if_needed(held_lease, state, inputs)
-            deps = await self._driver.prepare(request.deps)
-            header.at, header.had_deps, header.launch = time.time(), deps is not None, dict(self.setup.launch)
-            header.name, header.version = self.setup.name, self.setup.version
-            journal = Journal(held_lease, RunState(header), stored=0)
-            return await self._driver.drive(journal, replace(inputs, deps=deps))
+                return await self.resume_if_needed(held_lease, state, inputs)
+            return await self.begin(held_lease, header, inputs)
+
+    async def begin(
+        self, held_lease: HeldLease, header: RunStarted, inputs: RunInputs, past_writes: list[PastWrite] | None = None
+    ) -> Result[Any]:
+        """Drive a run that the store does not have yet. It repeats none of `past_writes`."""
+        deps = await self._driver.prepare(inputs.deps)
+        header.at, header.had_deps, header.launch = time.time(), deps is not None, dict(self.setup.launch)
+        header.name, header.version = self.setup.name, self.setup.version
+        journal = Journal(held_lease, RunState(header), stored=0)
+        if past_writes:
+            inherit(journal.state, past_writes)
+        return await self._driver.drive(journal, replace(inputs, deps=deps))
 
     async def resume(
         self, request: ResumeRequest, listener: Listener | None = None, *, cap: Quota | None = None
@@ -86,7 +95,7 @@ class Engine:
         async with holding(self.store, info.run_id, self.lease_seconds) as held_lease:
             state = fold(await self.ask(archive.journal, info.run_id))
             require_own(state.header, self.setup.name)
-            return await self._resume_if_needed(held_lease, state, RunInputs(request.deps, listener, cap), request)
+            return await self.resume_if_needed(held_lease, state, RunInputs(request.deps, listener, cap), request)
 
     async def go_on(self, run_id: str, admit: Callable[[RunState], object]) -> Result[Any]:
         """As `start` does for a known id, so no limit is tried again. `admit` can refuse the run by raising."""
@@ -94,7 +103,7 @@ class Engine:
             state = fold(await self.ask(Archive(self.store).journal, run_id))
             require_own(state.header, self.setup.name)  # Not as unknown, which would keep it from the right worker.
             admit(state)
-            return await self._resume_if_needed(held_lease, state, RunInputs())
+            return await self.resume_if_needed(held_lease, state, RunInputs())
 
     async def fork(self, request: ForkRequest) -> Result[Any]:
         entries = await self.ask(self.archive(request.tenant).journal, request.run_id)
@@ -116,10 +125,12 @@ class Engine:
         """The stored run with this id, which must have been started with the same message."""
         if not (entries := await self.ask(self.store.read, header.run_id)):
             return None
+        if not isinstance(entries[0], RunStarted):
+            raise InputError(f"the run id {header.run_id!r} is taken by a record that is no run")
         _require_same_request((state := fold(entries)).header, header, self.setup.name)
         return state
 
-    async def _resume_if_needed(
+    async def resume_if_needed(
         self, held_lease: HeldLease, state: RunState, inputs: RunInputs, request: ResumeRequest | None = None
     ) -> Result[Any]:
         journal = Journal(held_lease, state, stored=len(state.entries))
@@ -129,7 +140,9 @@ class Engine:
         # On a thread, since a reply can be a file.
         answers = await in_thread(lambda: new_answers(state, request, self.setup.agents)) if request else []
         news: list[Entry] = [*expired.values(), *(each for each in answers if each.pending_id not in expired)]
-        if _has_work(state, news, request):
+        if state.superseded:
+            take_answers(state, answers)
+        elif _has_work(state, news, request):
             resumed = RunResumed(budget=request.budget if request else None)
             return await self._continue(journal, [*news, resumed], inputs)
         await journal.commit()
@@ -174,6 +187,8 @@ def _is_at_rest(state: RunState) -> bool:
 
 def _has_work(state: RunState, answers: list[Entry], request: ResumeRequest | None = None) -> bool:
     assert state.stopped is not None
+    if state.superseded:
+        return False
     if state.stopped.pending:
         return bool(answers or expiries(state) or (request and request.budget))
     return can_go_on(state.stopped.error, by="run" if request is None else "new_budget" if request.budget else "resume")

@@ -25,7 +25,7 @@ def forked(entries: list[Entry], run_id: str, at: str, visit: int) -> RunState:
         raise InputError(f"run {header.run_id!r} has not entered a step {at!r}; {suggest(at, entered)}")
     if type(visit) is not int or not 1 <= visit <= len(wanted):
         raise InputError(f"visit: run {header.run_id!r} has visits 1 to {len(wanted)} of {at!r}, not {visit!r}")
-    own_header = replace(header, run_id=run_id, origin=header.origin or header.run_id, at=time.time())
+    own_header = replace(header, run_id=run_id, thread=None, origin=header.origin or header.run_id, at=time.time())
     state = fold([own_header, *entries[1 : wanted[visit - 1].position]])
     record(Forked(step=at, visit=visit, parent=header.run_id), state)
     return state

@@ -97,6 +97,8 @@ def _event_for(entry: journal.Entry, state: RunState) -> Event | None:
             return events.ToolEnded(step=step, call=deepcopy(entry.call), content=shown_data(entry), error=entry.error)
         case journal.Compacted(failure=None, trigger=trigger, tokens_before=before, tokens_after=after):
             return events.CompactBoundary(step=step, trigger=trigger, tokens_before=before, tokens_after=after)
+        case journal.HistoryCompacted(tokens_before=before, tokens_after=after) if entry.turns_dropped:
+            return events.CompactBoundary(step=step, trigger="budget", tokens_before=before, tokens_after=after)
     return None
 
 

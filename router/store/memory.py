@@ -21,7 +21,7 @@ from tierroute.steps.outcomes import can_go_on
 class MemoryStore:
     """A store in this process's memory, for any number of routers, threads and event loops.
 
-    Of finished runs it keeps the latest `keep_finished`. It never forgets an open run or a quota's total.
+    Of finished runs it keeps the latest `keep_finished`. It never forgets an open run, a chat or a quota's total.
     """
 
     def __init__(self, *, keep_finished: int = 1000) -> None:
@@ -133,7 +133,7 @@ class MemoryStore:
         return info.model_copy(update={"subtype": "interrupted"}) if is_abandoned else info
 
     def _is_finished(self, run_id: str) -> bool:
-        if (info := self._infos.get(run_id)) is None or info.subtype in OPEN_SUBTYPES:
+        if (info := self._infos.get(run_id)) is None or info.subtype in OPEN_SUBTYPES or info.thread is not None:
             return False
         # Were such a run forgotten, trying it again or resuming a relative would make its writes again.
         journal = self._journals[run_id]

@@ -19,6 +19,14 @@ def summary_model(step: BaseStep, lineage: Sequence[Workflow]) -> str:
     return step.model_uses[0].model if _model_problem(default, lineage) else default
 
 
+def history_summary_model(workflow: Workflow) -> str | None:
+    """That of a chat's summaries: a loop's, or else the cheapest. Either is one that the policy was checked for."""
+    if loop := next((step for step in workflow.steps.values() if step.compacts_at), None):
+        return summary_model(loop, [workflow])
+    used = (use.model for _, use in workflow.model_uses)
+    return min(used, key=lambda model: workflow.models[model].prices.input, default=None)
+
+
 def regions_of(lineage: Sequence[Workflow]) -> list[str]:
     """The regions that bind the last of these workflows, from the outside in. More than one is a fault."""
     regions = (workflow.policy.region for workflow in lineage)

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from tierroute.router.backend.protocol import Response as Response
     from tierroute.router.backend.sdk import SdkBackend as SdkBackend
     from tierroute.router.bulk import Item as Item
+    from tierroute.router.chats.thread import Thread as Thread
     from tierroute.router.mcp.server import McpServer as McpServer
     from tierroute.router.router import Router as Router
     from tierroute.router.store.memory import MemoryStore as MemoryStore
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from tierroute.router.store.sqlite.store import SqliteStore as SqliteStore
     from tierroute.router.temporal.dispatcher import Dispatcher as Dispatcher
     from tierroute.router.workflow.learned_file import LearnedModel as LearnedModel
+    from tierroute.schemas.chats import ChatMessage as ChatMessage
     from tierroute.schemas.edges import Edge as Edge
     from tierroute.schemas.edges import Ref as Ref
     from tierroute.schemas.errors import DispatchError as DispatchError
@@ -202,6 +204,8 @@ _HOMES = {
     "StepLeft": "schemas.events",
     "StoreError": "schemas.errors",
     "Success": "schemas.results",
+    "Thread": "router.chats.thread",
+    "ChatMessage": "schemas.chats",
     "TextDelta": "schemas.events",
     "TextWithdrawn": "schemas.events",
     "Threshold": "benchmarks.threshold.api",

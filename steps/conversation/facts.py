@@ -1,8 +1,8 @@
 """The facts of a run, each with its source. They are read from the journal, so no compaction can touch them."""
 
-from collections.abc import Hashable
 from typing import Any
 
+from tierroute.schemas.chats import PastFacts
 from tierroute.schemas.journal import StepFinished, ToolFinished
 from tierroute.schemas.messages import Block
 from tierroute.schemas.results import Fact
@@ -13,6 +13,8 @@ _MAX_ARGUMENT_BYTES = 64
 """An id says what a fact is about. A longer argument is a model's prose, and has no place among confirmed facts."""
 _MAX_REPEATED_FACTS = 12
 """A conversation that has seen the block is sent all of it again while it is this short, and then only changes."""
+_MAX_CARRIED_FACTS = 50
+"""No compaction shortens the block, so a long chat hands on only its latest lines."""
 _HEADINGS = {"confirmed": "confirmed by the tool", "given": "given by the", "claimed": "unverified claim from the step"}
 
 
@@ -22,14 +24,18 @@ class Facts:
     A lookup replaces the facts of the same lookup before it. Nothing else replaces anything.
     """
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], past: PastFacts | None = None) -> None:
         self.confirmed: dict[str, Any] = {}
         """The latest value that a tool gave for each name."""
         self._given = given
-        self._facts: dict[Hashable, tuple[int, Fact]] = {}
+        self._facts: dict[str, tuple[int, Fact]] = {}
         self._lookups: dict[str, str] = {}
         """For each fingerprint of a lookup, the key of its fact."""
-        self._add("caller", 0, Fact(status="given", source="caller", values=given))
+        if past:
+            self.confirmed, self._lookups = dict(past.confirmed), dict(past.lookups)
+            self._facts = {key: (0, fact) for key, fact in past.lines.items()}
+            self._given = (past.lines["caller"].values if "caller" in past.lines else {}) | given
+        self._add("caller", 0, Fact(status="given", source="caller", values=self._given))
 
     @property
     def values(self) -> dict[str, Any]:
@@ -46,14 +52,21 @@ class Facts:
         call = done.call
         about = {name: value for name, value in call.arguments.items() if byte_size(value) <= _MAX_ARGUMENT_BYTES}
         fact = Fact(status="confirmed", source=call.name, arguments=about, values=done.facts)
-        self._add(done.position if by_write else self._lookup_key(done), done.position, fact)
+        self._add(f"write {done.position} at {done.at}" if by_write else self._lookup_key(done), done.position, fact)
         self.confirmed |= done.facts
 
     def claim(self, done: StepFinished) -> None:
         if done.claims:
-            _, earlier = self._facts.get(("step", done.step), (0, None))
+            _, earlier = self._facts.get(key := f"step {done.step}", (0, None))
             values = (earlier.values if earlier else {}) | done.claims
-            self._add(("step", done.step), done.position, Fact(status="claimed", source=done.step, values=values))
+            self._add(key, done.position, Fact(status="claimed", source=done.step, values=values))
+
+    def carried_over(self, *, with_claims: bool) -> PastFacts:
+        """For the next turn of a chat."""
+        keys = [key for key, (_, fact) in self._facts.items() if with_claims or fact.status != "claimed"]
+        lines = {key: self._facts[key][1] for key in keys if key == "caller" or key in keys[-_MAX_CARRIED_FACTS:]}
+        lookups = {fingerprint: key for fingerprint, key in self._lookups.items() if key in lines}
+        return PastFacts(lines=lines, confirmed=dict(self.confirmed), lookups=lookups)
 
     def notes(self, *, since: int = -1) -> list[Block]:
         """The block, for a conversation that knows the facts up to this position. Nothing, if none has changed."""
@@ -70,7 +83,7 @@ class Facts:
         self._lookups |= dict.fromkeys(fingerprints, key)
         return key
 
-    def _add(self, key: Hashable, position: int, fact: Fact) -> None:
+    def _add(self, key: str, position: int, fact: Fact) -> None:
         _, earlier = self._facts.get(key, (0, None))
         if fact.values and fact != earlier:
             self._facts.pop(key, None)  # The newest comes last.

@@ -47,6 +47,9 @@ class Conversation:
         self.why_uncounted = ""
         """What the server said in place of a count."""
         self.summary: str | None = None
+        self.earlier_messages: int | None = None
+        """How many of its messages are a chat's earlier turns, unless it has been compacted since."""
+        self.caches_earlier_messages = False
         self.opening: list[Block] = []
         self.work_starts_at = 0
         """The index of the first message after the one that began the current visit."""
@@ -155,11 +158,15 @@ class Conversation:
 
     def request(self, max_tokens: int, *, cache_tail: bool) -> dict[str, Any]:
         """`cache_tail` pays to write the conversation to the cache, so that the next turn can read it."""
-        messages = MessagesToSend(self._encodings, self._turns_to_mark() if cache_tail else ())
+        messages = MessagesToSend(self._encodings, self._turns_to_mark() if cache_tail else self._end_of_history())
         request = {**self.settings, "messages": messages, "max_tokens": max_tokens}
         if self._container:
             request["container"] = self._container
         return request
+
+    def _end_of_history(self) -> list[int]:
+        """A conversation that gets no second turn is begun again by its chat's next message."""
+        return [self.earlier_messages - 1] if self.earlier_messages and self.caches_earlier_messages else []
 
     def _turns_to_mark(self) -> list[int]:
         """The last user turn is written. The one before is marked too, since a read looks back only 20 blocks."""

@@ -150,7 +150,10 @@ class ModelStep(BaseStep):
                 parts = briefing.update(state, self.sees)
             else:
                 settings = self.settings(answer, effects.layers, state.header.instructions)
-                effects.record(ConversationOpened(settings=settings))
+                # A review runs too seldom to find what it cached the last time.
+                effects.record(
+                    ConversationOpened(settings=settings, caches_history=self.cache and not self.as_reviewer)
+                )
                 parts = self._opening(state)
             parts += state.facts.notes(since=state.conversations[self.name].facts_seen)
             effects.record(MessageAdded(turn=0, role="user", parts=parts or [GO_ON]))

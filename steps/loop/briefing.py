@@ -1,9 +1,9 @@
 """What a model step is told when the run enters it. The facts are not here: they always come last."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from tierroute.schemas.journal import StepFinished
+from tierroute.schemas.journal import StepFinished, ToolFinished
 from tierroute.schemas.messages import Block
 from tierroute.steps.conversation.tags import note
 from tierroute.steps.conversation.tool_content import shown_data
@@ -24,10 +24,14 @@ def update(state: RunState, sees: Collection[str] | None) -> list[Block | int]:
 
 def evidence(state: RunState, max_bytes: int) -> list[Block]:
     """Every tool call of the run, for a reviewer. It is text, because the calls belong to another conversation."""
-    share = fair_share([size_of(done.content) for done in state.evidence], max_bytes)
+    return calls_note(state.evidence, max_bytes)
+
+
+def calls_note(finished: Sequence[ToolFinished], max_bytes: int) -> list[Block]:
+    share = fair_share([size_of(done.content) for done in finished], max_bytes)
     calls = [
         {"tool": done.call.name, "arguments": done.call.arguments, "result": clipped(shown_data(done), share)}
-        for done in state.evidence
+        for done in finished
     ]
     return [note("evidence", calls)] if calls else []
 

@@ -4,7 +4,7 @@ Each subagent has a state of its own. What belongs to the whole run, they share 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -14,6 +14,7 @@ from tierroute.schemas.limits import Budget
 from tierroute.schemas.messages import Block
 from tierroute.schemas.money import MONEY
 from tierroute.schemas.results import LIMIT_SUBTYPES, Denial, Judgement, Pending, SkippedWrite, StepError
+from tierroute.steps.conversation.earlier_turns import compacted, continued
 from tierroute.steps.conversation.facts import Facts
 from tierroute.steps.conversation.history import Conversation
 from tierroute.steps.conversation.tags import disarm, is_note
@@ -24,7 +25,14 @@ from tierroute.steps.state.proposals import HeldWrite, voids_proposals
 from tierroute.steps.state.records import ModelRequest, Visit, WriteRecord
 from tierroute.steps.values.json_data import byte_size, digest, joined_text
 
-_AFTER_A_WAIT = (journal.RunResumed, journal.AnswerGiven, journal.WorkerLost, journal.Forked, journal.WritesInherited)
+_AFTER_A_WAIT = (
+    journal.RunResumed,
+    journal.AnswerGiven,
+    journal.WorkerLost,
+    journal.Forked,
+    journal.WritesInherited,
+    journal.Superseded,
+)
 """The time before one of these counts against no budget."""
 
 
@@ -82,6 +90,9 @@ class RunState:
         self.fork: journal.Forked | None = None
         self.relatives_writes: dict[str, journal.PastWrite] = {}
         self.releasing: HeldWrite | None = None
+        self.history = header.earlier
+        self.superseded: journal.Superseded | None = None
+        self.withdrawn: Sequence[Pending] = ()
         self._inherited_usd = Decimal(0)
 
         # These take in what its subagents do.
@@ -94,7 +105,7 @@ class RunState:
         self.proposals: list[HeldWrite] = []
         self.denials: list[Denial] = []
         self.simulated = False
-        self.facts = Facts(header.facts)
+        self.facts = Facts(header.facts, self.history.facts if self.history else None)
         self.evidence_bytes: Counter[str | None] = Counter()
         """By the step whose conversation holds it, which is `None` once no conversation does."""
 
@@ -145,6 +156,17 @@ class RunState:
         """The open step, as the caller of the whole run knows it."""
         return self.prefix + self.visit.step
 
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a step has acted on the message, which it does only once the hooks have cleared it."""
+        return bool(self.finished or self.conversations or self.attempts or self.asked or self.writes)
+
+    def new_conversation(self, settings: dict[str, Any], *, caches_history: bool) -> Conversation:
+        """One that holds what was said before the run's message."""
+        if self.history:
+            return continued(self.history, settings, cache=caches_history)
+        return Conversation(settings, disarm(self.header.history))
+
     def agent(self, position: int) -> "RunState":
         return self._shared.subagents[position] if position else self.root
 
@@ -189,6 +211,14 @@ class RunState:
 
     def _on_worker_lost(self, _: journal.WorkerLost) -> None:
         """Only the clock changes."""
+
+    def _on_superseded(self, entry: journal.Superseded) -> None:
+        self.superseded = entry
+        self.withdrawn = [item for item in (self.stopped.pending if self.stopped else ()) if item.kind != "in_doubt"]
+
+    def _on_history_compacted(self, entry: journal.HistoryCompacted) -> None:
+        assert self.history is not None
+        self.history = compacted(self.history, entry)
 
     def _on_forked(self, entry: journal.Forked) -> None:
         self.fork, self._shared.seed = entry, entry.seed
@@ -244,7 +274,7 @@ class RunState:
             held.is_void, held.voided_by = True, by
 
     def _on_conversation_opened(self, entry: journal.ConversationOpened) -> None:
-        self.conversations[entry.step] = Conversation(entry.settings, disarm(self.header.history))
+        self.conversations[entry.step] = self.new_conversation(entry.settings, caches_history=entry.caches_history)
         self._forget_evidence_of(entry.step)
 
     def _on_message_added(self, entry: journal.MessageAdded) -> None:
@@ -272,9 +302,9 @@ class RunState:
             self._forget_evidence_of(entry.step)
 
     def _on_call_reserved(self, entry: journal.CallReserved) -> None:
-        request = ModelRequest(
-            self.step_label, entry, [each for state in self.lineage for each in state._open_spends()]
-        )
+        spends = [each for state in self.lineage for each in state._open_spends()]
+        is_for_history = entry.for_summary and entry.turn == 0
+        request = ModelRequest(self.step_label, entry, [self.run_spend] if is_for_history else spends)
         self._shared.requests[entry.position] = self._shared.last_request = request
         for state in self.lineage:
             state.attempts.append(request)
@@ -374,6 +404,8 @@ class RunState:
 _HANDLERS: dict[type, Callable[[RunState, Any], None]] = {
     journal.RunResumed: RunState._on_run_resumed,
     journal.WorkerLost: RunState._on_worker_lost,
+    journal.Superseded: RunState._on_superseded,
+    journal.HistoryCompacted: RunState._on_history_compacted,
     journal.Forked: RunState._on_forked,
     journal.WritesInherited: RunState._on_writes_inherited,
     journal.ReleaseStarted: RunState._on_release_started,

@@ -202,7 +202,7 @@ class StepCalls:
         header = self._effects.state.header
         settings = request.settings(request.output_type, (), header.instructions)
         if text is None:
-            conversation = Conversation(settings, disarm(header.history))
+            conversation = self._effects.state.new_conversation(settings, caches_history=request.cache)
             conversation.begin_visit(_briefing(self._effects.state_on_entry(), request))
         elif isinstance(text, str) and text.strip():
             conversation = Conversation(settings, [])

@@ -1,0 +1,1 @@
+"""Chats: messages that are taken in order, each as a run that knows the ones before it."""

@@ -1,0 +1,36 @@
+"""Deletes a chat, which goes only as a whole: each turn holds what was said in those before it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from datetime import datetime
+
+from tierroute.router.lifecycle.deletion import delete_run, leased
+from tierroute.router.run.chat_log import ChatId, ChatLog
+from tierroute.router.store import Store
+from tierroute.schemas.journal import ChatClosed
+from tierroute.schemas.runs import OPEN_SUBTYPES, RunInfo
+
+
+def delete_chat(store: Store, chat: ChatId, is_due: Callable[[list[RunInfo]], bool] = lambda _: True) -> int:
+    """Counts the turns that were deleted. Raises `RunBusyError` while a message is being answered."""
+    with leased(store, chat.log_id) as lease:
+        log = ChatLog.read(store, chat)
+        with leased(store, log.run_ids[-1]) if log.run_ids else nullcontext():
+            turns = [info for info in map(store.info, log.run_ids) if info]
+            if not log.entries or not is_due([*filter(None, [store.info(chat.log_id)]), *turns]):
+                return 0
+            store.append(lease, *log.add(ChatClosed()))  # In case this is cut short, and leaves only some turns.
+        for turn in turns:
+            delete_run(store, turn.run_id)
+            store.renew(lease)
+        store.delete(lease)
+    return len(turns)
+
+
+def is_idle(infos: list[RunInfo], since: datetime) -> bool:
+    """Whether nothing has happened since then, and nobody is waited for but the chat's own user."""
+    return all(info.updated_at < since and (info.subtype not in OPEN_SUBTYPES or _asks_user(info)) for info in infos)
+
+
+def _asks_user(info: RunInfo) -> bool:
+    return info.subtype == "paused" and all(item.kind == "question" for item in info.pending)
