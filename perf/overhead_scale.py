@@ -92,7 +92,8 @@ def filled_store(path: Path, runs: int) -> SqliteStore:
     with closing(sqlite3.connect(path)) as db, db:
         copies = [{"id": os.urandom(16).hex(), "n": n} for n in range(runs - PAUSED_RUNS - 1)]
         row = ":id, tenant, origin, subtype, started_at + :n, entries, replace(info, 'first', :id)"
-        db.executemany(f"INSERT INTO runs SELECT {row} FROM runs WHERE run_id = 'first'", copies)
+        columns = "run_id, tenant, origin, subtype, started_at, entries, info"
+        db.executemany(f"INSERT INTO runs ({columns}) SELECT {row} FROM runs WHERE run_id = 'first'", copies)
         db.executemany(
             "INSERT INTO entries SELECT :id, position, crc32, entry FROM entries WHERE run_id = 'first'", copies
         )

@@ -18,12 +18,13 @@ from tierroute.benchmarks.compare.inputs import Competitor, cases_of, designs_of
 from tierroute.benchmarks.compare.results.trial import CAPPED
 from tierroute.benchmarks.compare.saved import json_chunks
 from tierroute.benchmarks.compare.trials.designs import CallableDesign
-from tierroute.cli.compare.designs import designs_named, file_of, from_python, settings
+from tierroute.cli.compare.designs import designs_named, file_of, settings
 from tierroute.cli.compare.files import write_reports
 from tierroute.cli.compare.report import show_comparison, show_gate
 from tierroute.cli.shared.backend import BackendFlags, base_url_option, simulate_option
 from tierroute.cli.shared.case_flags import case_options, cases_from
 from tierroute.cli.shared.output_files import require_writable
+from tierroute.cli.shared.python_names import from_python
 from tierroute.cli.shared.report import INTERRUPTED
 from tierroute.cli.shared.terminal import json_option, prints_aside, say_aside, say_chunks
 from tierroute.schemas.errors import InputError, TierrouteError

@@ -15,6 +15,7 @@ from tierroute.cli.run.each import Job, run_each
 from tierroute.cli.shared.backend import BackendFlags, base_url_option, require_same_backend, simulate_option
 from tierroute.cli.shared.loading import Place, flow_argument, load, shown, store_option
 from tierroute.cli.shared.report import INTERRUPTED, exit_code_of, report
+from tierroute.cli.shared.stored import tag_option
 from tierroute.cli.shared.terminal import json_option, prints_aside, say
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.readers.files import read_stream
@@ -39,6 +40,7 @@ _ONLY_FOR_EACH = ("out", "column", "id_column", "concurrency", "batch_id", "acce
 @click.option("--text", help="The message, taken as text even if it looks like a file's name.")
 @click.option("--run-id", metavar="ID", help="Your own id. If the store knows it, that run is returned or continued.")
 @click.option("--tenant", metavar="NAME", help="Whose runs these are.")
+@tag_option("A label by which runs are found and their costs grouped.")
 @click.option("--each", "file", type=click.Path(path_type=Path), help="Route each row of this CSV, xlsx or JSON Lines.")
 @click.option("--out", type=click.Path(path_type=Path), help="With --each: the .jsonl or .csv file for the results.")
 @click.option(
@@ -70,6 +72,7 @@ def run(
     text: str | None,
     run_id: str | None,
     tenant: str | None,
+    tags: dict[str, str],
     file: Path | None,
     store: Place,
     simulate: bool,
@@ -87,14 +90,16 @@ def run(
     backend = BackendFlags(simulate, base_url)
     router = load(flow, backend, store=store)
     if file is not None:
-        job = Job(flow=flow, file=file, store=shown(store), answered_by=backend.place, tenant=tenant, **batch)
+        job = Job(
+            flow=flow, file=file, store=shown(store), answered_by=backend.place, tenant=tenant, tags=tags, **batch
+        )
         sys.exit(run_each(router, job, simulate=simulate, as_json=as_json))
     if batch["max_usd"] is not None:
         router = variant(router, {"budget.usd": batch["max_usd"]})
     if run_id is not None:
         with suppress(UnknownRunError):
             require_same_backend(Archive(router.setup.store, tenant).state(run_id), backend)
-    result, exit_code = _route(router, _read(message) if text is None else text, run_id, tenant)
+    result, exit_code = _route(router, _read(message) if text is None else text, run_id, tenant, tags)
     report(result, simulate=simulate, as_json=as_json)
     say(f"Run {result.run_id} is kept in {shown(store)}", err=True, dim=True)
     sys.exit(exit_code)
@@ -116,11 +121,13 @@ def _require_options_that_fit(context: click.Context) -> None:
         raise InputError("--each needs --out, a .jsonl or .csv file for the results")
 
 
-def _route(router: Router[Any], message: Message, run_id: str | None, tenant: str | None) -> tuple[Result[Any], int]:
+def _route(
+    router: Router[Any], message: Message, run_id: str | None, tenant: str | None, tags: dict[str, str]
+) -> tuple[Result[Any], int]:
     run_id = new_run_id() if run_id is None else run_id
     try:
         with prints_aside():
-            result = router.run(message, run_id=run_id, tenant=tenant)
+            result = router.run(message, run_id=run_id, tenant=tenant, tags=tags)
     except KeyboardInterrupt:
         with suppress(TierrouteError):
             return router.get(run_id, tenant=tenant), INTERRUPTED  # Money was spent, and a write may be in doubt.

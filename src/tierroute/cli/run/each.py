@@ -38,6 +38,7 @@ class Job:
     store: str
     answered_by: str
     tenant: str | None
+    tags: dict[str, str]
     column: str
     id_column: str | None
     concurrency: int
@@ -128,6 +129,7 @@ def _route(router: Router[Any], job: Job, table: Table, simulate: bool) -> _Tota
         budget=None if job.max_usd is None else Budget(usd=job.max_usd),
         batch_id=job.stored_name,
         tenant=job.tenant,
+        tags=job.tags,
     )
     bar = click.progressbar(
         table,

@@ -1,39 +1,34 @@
 """`tierroute runs`, and those of its commands that read or remove runs. None of these needs a workflow."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from tierroute.cli.runs.costs import cost
+from tierroute.cli.runs.filters import age_of, chosen_runs, filter_options, name_option
+from tierroute.cli.runs.listing import list_runs
 from tierroute.cli.runs.resuming import approve, deny, fork, reply, resolve, resume
 from tierroute.cli.runs.timeline import show_timeline, timeline
 from tierroute.cli.shared.backend import is_simulated
 from tierroute.cli.shared.report import show_ending, show_receipt
-from tierroute.cli.shared.stored import archive_or_empty, existing_store, note_needed_flags, stored_options
+from tierroute.cli.shared.stored import existing_store, note_needed_flags, store_or_empty, stored_options
 from tierroute.cli.shared.terminal import (
-    moment,
     one_line,
     say,
-    say_aside,
     say_chunks,
     say_field,
     say_json,
     say_simulated,
-    say_table,
 )
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.run.results import RunView, receipt_of
 from tierroute.schemas.errors import InputError, UnknownRunError
-from tierroute.schemas.runs import RunInfo, RunSubtype
+from tierroute.schemas.runs import RunInfo
 from tierroute.steps.values.conversion import to_data_with_gaps
-
-_AGE_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 class _ListsByDefault(click.Group):
@@ -51,39 +46,12 @@ class _ListsByDefault(click.Group):
         return super().parse_args(ctx, [name, *args[:at], *args[at:][1:]])
 
 
-@click.group(cls=_ListsByDefault, commands=[approve, deny, reply, resolve, resume, fork, cost])
+@click.group(cls=_ListsByDefault, commands=[list_runs, approve, deny, reply, resolve, resume, fork, cost])
 def runs() -> None:
     """See, answer, resume and remove stored runs. With no command, list them.
 
     A command that goes on with a run exits as `tierroute run` does.
     """
-
-
-@runs.command("list")
-@click.option("--subtype", type=click.Choice(get_args(RunSubtype)), metavar="NAME", help="Only these, such as paused.")
-@click.option(
-    "--limit", type=click.IntRange(1, 10**9), metavar="N", default=50, help="At most this many.  [default: 50]"
-)
-@stored_options
-def list_runs(subtype: RunSubtype | None, limit: int, store: Path, tenant: str | None, as_json: bool) -> None:
-    """List runs, the last one started first."""
-    found = list(archive_or_empty(store, tenant).runs(subtype, limit + 1))
-    if as_json:
-        say_json({"runs": [info.model_dump(mode="json") for info in found[:limit]], "has_more": len(found) > limit})
-    elif found:
-        header = ["run", "started (UTC)", "tenant", "subtype", "step", "cost", ""]
-        say_table(header, map(_row, found[:limit]), align="<<<<<><")
-    else:
-        say("No runs.")
-    if len(found) > limit:
-        say_aside(f"These are the latest {limit:,}; --limit shows more.")
-
-
-def _row(info: RunInfo) -> list[str]:
-    waits = ", ".join(dict.fromkeys(item.kind for item in info.pending))
-    subtype = f"{info.subtype}: {waits}" if waits else info.subtype
-    cost = [f"${info.cost_usd:.6f}", "simulated" if info.simulated else ""]
-    return [info.run_id, moment(info.started_at), info.tenant or "-", subtype, info.step, *cost]
 
 
 @runs.command()
@@ -105,7 +73,9 @@ def show(run_id: str, full: bool, store: Path, tenant: str | None, as_json: bool
         return
     if is_simulated(state):
         say_simulated()
-    heading = {"run": run_id, "tenant": info.tenant, "flow": state.header.launch.get("flow"), "subtype": info.subtype}
+    tags, flow = ", ".join(f"{key}={value}" for key, value in info.tags.items()), state.header.launch.get("flow")
+    whose = {label: getattr(info, label) for label in ("name", "version", "tenant", "thread")}
+    heading = {"run": run_id, **whose, "tags": tags, "flow": flow, "subtype": info.subtype}
     for label, value in heading.items():
         if value:
             say_field(label, value, wrap=False)
@@ -120,18 +90,21 @@ def show(run_id: str, full: bool, store: Path, tenant: str | None, as_json: bool
 
 @runs.command()
 @click.argument("run_id", required=False)
+@filter_options
 @stored_options
-def export(run_id: str | None, store: Path, tenant: str | None, as_json: bool) -> None:
-    """Print all that is stored of a run, as JSON. With no RUN_ID, of every run, as one line each."""
-    archive = Archive(existing_store(store), tenant)
+def export(run_id: str | None, store: Path, tenant: str | None, as_json: bool, **filters: Any) -> None:
+    """Print all that is stored of a run, as JSON. With no RUN_ID, of every run that fits, as one line each."""
+    if run_id is not None and any(filters.values()):
+        raise InputError("give a RUN_ID, or flags that choose among the runs, not both")
+    archive = Archive(opened := existing_store(store), tenant)
     if run_id is not None:
         say_json(archive.export(run_id))
     else:
-        say_chunks(_export_lines(archive))
+        say_chunks(_export_lines(archive, chosen_runs(opened, tenant=tenant, **filters)))
 
 
-def _export_lines(archive: Archive) -> Iterator[str]:
-    for info in archive.runs():
+def _export_lines(archive: Archive, infos: Iterator[RunInfo]) -> Iterator[str]:
+    for info in infos:
         with suppress(UnknownRunError):  # It was deleted since it was listed.
             yield json.dumps(archive.export(info.run_id)) + "\n"
 
@@ -150,18 +123,15 @@ def delete(run_id: str, store: Path, tenant: str | None, as_json: bool) -> None:
 
 @runs.command()
 @click.option("--older-than", metavar="AGE", required=True, help="Such as 90d. The units are s, m, h, d and w.")
+@name_option
 @stored_options
-def prune(older_than: str, store: Path, tenant: str | None, as_json: bool) -> None:
+def prune(older_than: str, name: str | None, store: Path, tenant: str | None, as_json: bool) -> None:
     """Delete the runs that ended longer ago than AGE. Paused and interrupted runs stay."""
-    age = _age(older_than)
-    deleted = archive_or_empty(store, tenant).prune(age)
+    if (age := age_of(older_than)) is None:
+        units = "a whole number and one of s, m, h, d or w"
+        raise InputError(f"--older-than needs {units}, as in 90d, not {older_than!r}")
+    deleted = Archive(store_or_empty(store), tenant, name).prune(age)
     if as_json:
         say_json({"deleted": deleted})
     else:
         say(f"Deleted {deleted:,} run{'s' * (deleted != 1)}.")
-
-
-def _age(text: str) -> timedelta:
-    if match := re.fullmatch(r"([0-9]{1,8})([smhdw])", text):
-        return timedelta(**{_AGE_UNITS[match[2]]: int(match[1])})
-    raise InputError(f"--older-than needs a whole number and one of s, m, h, d or w, as in 90d, not {text!r}")

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from tierroute.cli.shared.backend import BackendFlags, backend_for, base_url_option, simulate_option
-from tierroute.cli.shared.loading import load
+from tierroute.cli.shared.loading import file_of_flow, load
 from tierroute.cli.shared.report import INTERRUPTED, exit_code_of, report
 from tierroute.cli.shared.stored import F, existing_store, note_needed_flags, stored_options
 from tierroute.cli.shared.terminal import prints_aside, say_aside
@@ -89,8 +89,9 @@ class _StoredRun:
 
 def _flow_of(header: RunStarted) -> Path:
     if not header.launch:
-        raise InputError(f"run {header.run_id!r} was started from Python; name its workflow file with --flow")
-    if not (flow := Path(header.launch["flow"])).is_file():
+        remedy = "name its workflow file with --flow, or its router, as in --flow app.py:router"
+        raise InputError(f"run {header.run_id!r} was started from Python; {remedy}")
+    if (file := file_of_flow(flow := Path(header.launch["flow"]))) and not file.is_file():
         raise InputError(f"run {header.run_id!r} was started with {flow}, which is gone; name its workflow with --flow")
     return flow
 
@@ -103,7 +104,7 @@ def _os_user() -> str | None:
 
 
 def _run_options(command: F) -> F:
-    text = "The workflow file.  [default: the one that the run was started with]"
+    text = "The workflow file, or app.py:router.  [default: the one that the run was started with]"
     flow_option = click.option("--flow", type=click.Path(path_type=Path), help=text)
     return stored_options(flow_option(simulate_option(base_url_option(command))))
 

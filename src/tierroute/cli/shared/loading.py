@@ -1,16 +1,18 @@
-"""Builds a router from a workflow file, connected as the command's flags ask."""
+"""Gets a router from a workflow file or from Python, connected as the command's flags ask."""
 
 from pathlib import Path
 from typing import Any
 
 import click
 import platformdirs
+from click.core import ParameterSource
 
 from tierroute.cli.shared.backend import BackendFlags
+from tierroute.cli.shared.python_names import IN_PYTHON, from_python
 from tierroute.cli.shared.terminal import prints_aside
 from tierroute.router.backend.sdk import default_client
 from tierroute.router.router import Router
-from tierroute.router.store.access import is_address
+from tierroute.router.store.access import is_address, is_in_memory
 from tierroute.router.store.postgres.url import without_password
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.models import Model
@@ -41,6 +43,39 @@ store_option = click.option(
 
 def load(flow: Path, backend: BackendFlags | None, **options: Any) -> Router[Any]:
     """With no backend, the router can be looked at but is connected to nothing."""
+    router = (_from_python if IN_PYTHON.fullmatch(str(flow)) else _from_file)(flow, backend, options)
+    if backend:  # Not the URL itself, which can hold a password.
+        launch = {"flow": from_anywhere(flow), "simulate": backend.simulate, "base_url": bool(backend.base_url)}
+        router = router.with_options(launch=launch)
+    return router
+
+
+def file_of_flow(flow: Path) -> Path | None:
+    """`None` for `package.module:router`, which Python finds."""
+    if match := IN_PYTHON.fullmatch(str(flow)):
+        return Path(match["module"]) if match["module"].endswith(".py") else None
+    return flow
+
+
+def from_anywhere(flow: Path) -> str:
+    return str(flow.absolute() if file_of_flow(flow) else flow)
+
+
+def _from_python(flow: Path, backend: BackendFlags | None, options: dict[str, Any]) -> Router[Any]:
+    with prints_aside():
+        router = from_python(str(flow))
+    if not isinstance(router, Router):
+        raise InputError(f"{flow} must be a Router, and is a {type(router).__name__}")
+    # In the default store, its runs would get past the quotas that its own has counted, and no worker would find them.
+    is_default = click.get_current_context().get_parameter_source("store") is ParameterSource.DEFAULT
+    if isinstance(options.get("store"), Path) and is_default and not is_in_memory(router.setup.store):
+        raise InputError(f"{flow} has a store of its own; name that, or another, with --store")
+    return connected(router.with_options(**options), backend)
+
+
+def _from_file(flow: Path, backend: BackendFlags | None, options: dict[str, Any]) -> Router[Any]:
+    if flow.suffix == ".py":
+        raise InputError(f"name the router in {flow}, as in {flow}:router")
     from tierroute.router.loader.workflow_file import WorkflowFile
 
     with prints_aside():
@@ -50,9 +85,6 @@ def load(flow: Path, backend: BackendFlags | None, **options: Any) -> Router[Any
     router = file.build(**options)
     if "client" in options:
         _require_one_client(router)
-    if backend:  # Not the URL itself, which can hold a password.
-        launch = {"flow": str(flow.absolute()), "simulate": backend.simulate, "base_url": bool(backend.base_url)}
-        router = router.with_options(launch=launch)
     return router
 
 
