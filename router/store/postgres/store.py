@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from tierroute.router.store import BalanceKey, Exhausted, Lease, busy, check_lifetime, lost
+from tierroute.router.store.earmarks import Earmark
 from tierroute.router.store.json_text import info_to_json
 from tierroute.router.store.sql_rows import (
     Relisting,
@@ -82,6 +83,8 @@ SELECT 1 FROM held"""
 _AMOUNTS = "tierroute.balance_ids(%(names)s, %(pers)s, %(tenants)s), %(caps)s, %(least)s, %(most)s"
 _RESERVE = f"SELECT * FROM tierroute.reserve(%(run_id)s, %(token)s, %(request)s, {_AMOUNTS})"
 _RESERVE_CALL = f"SELECT * FROM tierroute.reserve_call(%(run_id)s, %(token)s, %(call_id)s, {_AMOUNTS}, %(lifetime)s)"
+_RESERVE_IN_ORDER = f"""SELECT * FROM tierroute.reserve_in_order(%(run_id)s, %(token)s, %(call_id)s,
+    {_AMOUNTS}, %(lifetime)s, %(usd)s, %(began_at)s, %(is_new)s, %(idle_seconds)s)"""
 
 
 class PostgresStore:
@@ -172,6 +175,22 @@ class PostgresStore:
         check_lifetime(lifetime_seconds)
         call = {"call_id": call_id, "lifetime": lifetime_seconds}
         return self._reserve(_RESERVE_CALL, lease, quotas, tenant, least=least, most=most, **call)
+
+    def reserve_in_order(
+        self,
+        lease: Lease,
+        call_id: str,
+        quotas: Sequence[Quota],
+        tenant: str | None,
+        least: Decimal,
+        most: Decimal,
+        earmark: Earmark,
+        *,
+        lifetime_seconds: float | None = None,
+    ) -> Decimal | Exhausted | None:
+        check_lifetime(lifetime_seconds)
+        call = {"call_id": call_id, "lifetime": lifetime_seconds} | earmark._asdict()
+        return self._reserve(_RESERVE_IN_ORDER, lease, quotas, tenant, least=least, most=most, **call)
 
     def settle_call(self, call_id: str, usd: Decimal) -> None:
         statement = "SELECT tierroute.settle_calls(ARRAY[%(call_id)s], %(usd)s)"

@@ -51,6 +51,10 @@ MIGRATIONS: Sequence[Sequence[str]] = [
         "CREATE INDEX runs_by_name ON runs (name, started_at, run_id) WHERE name IS NOT NULL",
         "CREATE INDEX runs_by_name_and_subtype ON runs (name, subtype, started_at, run_id) WHERE name IS NOT NULL",
         "CREATE INDEX runs_by_thread ON runs (thread, started_at, run_id) WHERE thread IS NOT NULL",
+        """CREATE TABLE earmarks (
+            token TEXT NOT NULL, quota TEXT NOT NULL, period TEXT NOT NULL, tenant TEXT NOT NULL, usd TEXT NOT NULL,
+            began_at REAL NOT NULL, active_at REAL NOT NULL, idle_seconds REAL NOT NULL,
+            PRIMARY KEY (token, quota, period, tenant)) WITHOUT ROWID""",
     ],
 ]
 

@@ -11,6 +11,7 @@ from sqlite3 import Connection
 from typing import Any
 
 from tierroute.router.store import Exhausted, Lease, busy, check_lifetime, lost
+from tierroute.router.store.earmarks import Earmark
 from tierroute.router.store.json_text import info_to_json
 from tierroute.router.store.sql_rows import (
     Relisting,
@@ -145,6 +146,22 @@ class SqliteStore:
         check_lifetime(lifetime_seconds)
         with self._fenced(lease) as db:
             return reservations.reserve(db, lease, call_id, quotas, tenant, least, most, lifetime_seconds)
+
+    def reserve_in_order(
+        self,
+        lease: Lease,
+        call_id: str,
+        quotas: Sequence[Quota],
+        tenant: str | None,
+        least: Decimal,
+        most: Decimal,
+        earmark: Earmark,
+        *,
+        lifetime_seconds: float | None = None,
+    ) -> Decimal | Exhausted | None:
+        check_lifetime(lifetime_seconds)
+        with self._fenced(lease) as db:
+            return reservations.reserve(db, lease, call_id, quotas, tenant, least, most, lifetime_seconds, earmark)
 
     def settle_call(self, call_id: str, usd: Decimal) -> None:
         with self._file.transaction(writes=True) as db:
