@@ -87,6 +87,10 @@ class Simulator:
         self._api.batches.end_due()
         return self._api.batches.accepted
 
+    def outage(self, model: str, fault: Fault | None = None) -> AbstractContextManager[None]:
+        """Fail each request to this model for the length of a `with` block, by default with 529. The script waits."""
+        return self._api.outage(model, fault or Fault.status(529))
+
     @property
     def requests(self) -> list[Request]:
         """Every request for a message, rejected ones too."""

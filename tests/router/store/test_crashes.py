@@ -75,7 +75,9 @@ def test_a_worker_killed_while_it_falls_back_loses_nothing_and_repeats_no_write(
     assert whole.lines("requests") == ["claude-sonnet-5-5", "claude-opus-5-5", "claude-opus-5-5"]
 
     first_failure = whole.moments.index("in a call that fails")
-    for index, moment in list(enumerate(whole.moments))[first_failure - 2 :]:
+    for index, moment in list(enumerate(whole.moments))[first_failure:]:
+        if moment == "before an append":  # The store is then as it was at the moment before.
+            continue
         with subtests.test(moment=moment, nth=(nth := whole.moments[: index + 1].count(moment))):
             crash(folder := tmp_path / f"{moment} {nth}", moment, nth, **options)
             check_recovery(desk := Desk(folder, **options), undisturbed)

@@ -10,6 +10,7 @@ from decimal import Decimal
 
 from tierroute.schemas.models import ModelTable
 from tierroute.schemas.money import MONEY
+from tierroute.schemas.spec import suggest
 from tierroute.testing.api import batches
 from tierroute.testing.api.billing import price
 from tierroute.testing.api.cache import PromptCache
@@ -61,6 +62,7 @@ class Api:
         self.batches = batches.Batches(self._answer_in_batch, batch_seconds, batch_faults)
         self._script = deque(script)
         self._respond = respond
+        self._outages: list[tuple[str, Fault]] = []
         self._counts_tokens = count_tokens
         self._inference_geo = inference_geo
         self._models = models
@@ -85,6 +87,18 @@ class Api:
             yield self._serve_batches(method, path, content, beta=beta)
         else:
             yield final_error(f"The simulator does not serve {method} {path}", 404)
+
+    @contextmanager
+    def outage(self, model: str, fault: Fault) -> Iterator[None]:
+        if (row := self._models.find(model)) is None:
+            raise ValueError(f"there is no model {model!r}; {suggest(model, self._models.names)}")
+        with self._lock:
+            self._outages.append((row.id, fault))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._outages.remove((row.id, fault))
 
     @contextmanager
     def _flight(self) -> Iterator[None]:
@@ -128,7 +142,8 @@ class Api:
             if in_batch:
                 batches.check_params(request)
             accepted = validate(request, self._models, self._pauses, beta=beta, counting=False)
-            item = self._script.popleft() if self._script else self._respond
+            faults = [fault for model_id, fault in self._outages if model_id == accepted.model.id]
+            item = faults[-1] if faults else self._script.popleft() if self._script else self._respond
         if item is None:
             problem = f"The simulator's script ran out at request {number}. Add a reply, or pass respond=."
             item = Fault.status(400, message=problem, headers={"x-should-retry": "false"})
