@@ -1,9 +1,12 @@
 """Remembers that a model is failing, so that later calls go straight to its stand-in, and finds out when it is back."""
 
+import logging
 import os
 import threading
 from time import monotonic
 from typing import Literal
+
+logger = logging.getLogger("tierroute")
 
 FAILURES_TO_OPEN = 3
 FIRST_REST_SECONDS = 10.0
@@ -18,7 +21,8 @@ class Breaker:
     Failed requests in a row open it. After a rest it lets one call through as a probe, and any reply closes it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, model_id: str) -> None:
+        self._model_id = model_id
         self._failures = 0
         self._rest = FIRST_REST_SECONDS
         self._rests_until = 0.0
@@ -41,7 +45,10 @@ class Breaker:
 
     def answered(self) -> None:
         with self._lock:
+            was_open = self._failures >= FAILURES_TO_OPEN
             self._failures, self._rest = 0, FIRST_REST_SECONDS
+        if was_open:
+            logger.info("%s answers again", self._model_id)
 
     def failed(self, *, is_conclusive: bool = False) -> None:
         """Calls that were in flight when it opened bring old news, so only a failure after the rest prolongs it."""
@@ -53,6 +60,9 @@ class Breaker:
             elif now >= self._rests_until:
                 self._rest = min(2 * self._rest, LONGEST_REST_SECONDS)
                 self._rests_until = now + self._rest
+            has_opened = not was_open and self._failures >= FAILURES_TO_OPEN
+        if has_opened:
+            logger.warning("%s is failing, so calls that can fall back will ask it last", self._model_id)
 
 
 class Breakers:
@@ -66,5 +76,5 @@ class Breakers:
 
     def of(self, address: str, model_id: str) -> Breaker:
         if (key := (os.getpid(), address, model_id)) not in self._breakers:
-            self._breakers.setdefault(key, Breaker())
+            self._breakers.setdefault(key, Breaker(model_id))
         return self._breakers[key]
