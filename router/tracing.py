@@ -105,7 +105,7 @@ def _mark_stand_ins(span: "Span", attempts: list[ModelRequest]) -> None:
     """Two lists of one length: each stand-in that answered, and the model in whose place it did."""
     answered = (each.reserved for each in attempts if isinstance(each.outcome, CallAnswered))
     if pairs := dict.fromkeys((each.model, each.in_place_of) for each in answered if each.in_place_of):
-        span.set_attribute("tierroute.stand_ins", [model for model, _ in pairs])
+        span.set_attribute("tierroute.fallback_models", [model for model, _ in pairs])
         span.set_attribute("tierroute.in_place_of", [meant for _, meant in pairs])
 
 

@@ -22,7 +22,7 @@ class Fallback:
     def __init__(self, mapping: object, table: ModelTable, policy: DataPolicy | None = None) -> None:
         """Raises `WorkflowError`. Regions are left to the caller, as only a backend knows which it can keep."""
         if not isinstance(mapping, Mapping | None):
-            raise _fault('expected a list of stand-ins for each model, such as {"opus": ["sonnet"]}')
+            raise _fault('expected a list of models for each model, such as {"opus": ["sonnet"]}')
         self._table = table
         self.chains: dict[str, Sequence[StandIn]] = {}
         """By the id that is sent for the model that they stand in for."""

@@ -91,12 +91,12 @@ class EdgeTaken(Value):
 
 
 class Judgement(Value):
-    """What one visit to a `Review` made of its draft. `by_stand_in` says that it was not its own model's word."""
+    """What one visit to a `Review` made of its draft. `by_fallback` says that another model stood in."""
 
     step: str
     verdict: Verdict
     feedback: str
-    by_stand_in: bool = False
+    by_fallback: bool = False
 
 
 class ToolCall(Value):

@@ -162,7 +162,7 @@ class _StepEstimate:
         yield from _over_budget(f"{name}: a typical visit", typical, self._step.limits)
         for dearer in (each for each in self.stand_ins if each.usd > self.usd):
             yield (
-                f"{name}: while {dearer._calls.use.model} stands in for {calls.use.model}, "
+                f"{name}: while {dearer._calls.use.model} answers in place of {calls.use.model}, "
                 f"it costs {dollars(exact(dearer.usd))} a message, not {dollars(exact(self.usd))}."
             )
 

@@ -110,7 +110,7 @@ def _size_faults(root: AgentNode) -> Faults:
             models = [use.model, *(each.id for each in agent.workflow.stand_ins(step, use.model))]
             limited = None if use.is_guess else next(filter(limits_schemas, models), None)
             if use.schema and limited and (problem := over_limits(use.schema)):
-                model = limited if limited == use.model else f"its stand-in {limited}"
+                model = limited if limited == use.model else f"its fallback {limited}"
                 problem = f"output: {problem} on {model}; Sonnet 5.6 and Opus 5.6 have no such limit"
                 yield WorkflowError(problem, step=agent.prefix + step.name, option=("output",))
 

@@ -16,7 +16,7 @@ from tierroute.schemas.limits import Budget, DataPolicy, Permissions, Quota
 from tierroute.schemas.messages import Block
 from tierroute.schemas.models import Model, ModelTable
 from tierroute.schemas.spec import Spec, repeats, suggest
-from tierroute.steps.edges.references import BY_STAND_IN, means_verdict
+from tierroute.steps.edges.references import BY_FALLBACK, means_verdict
 from tierroute.steps.edges.routing import Route, tests_of
 from tierroute.steps.hooks import Hook
 from tierroute.steps.kinds.base import BaseStep, ModelUse, Reviewer
@@ -198,7 +198,7 @@ class Workflow:
         step = self.steps[name]
         if (review := step.as_reviewer) and means_verdict(fields, shape_of(step.output_type).fields):
             return review.first_ruling.shape.field("verdict")
-        if review and list(fields) == [BY_STAND_IN] and BY_STAND_IN not in shape_of(step.output_type).fields:
+        if review and list(fields) == [BY_FALLBACK] and BY_FALLBACK not in shape_of(step.output_type).fields:
             return Shape.of({"type": "boolean"})
         shape = Shape.union(shape_of(maker.output_type) for maker in self.producers_after(name))
         if list(fields) == [WHOLE] and not shape.fields:

@@ -28,7 +28,7 @@ def _notes(agent: AgentNode, step: BaseStep, use: ModelUse) -> Iterator[str]:
             yield f"falls back on {stand_in.id}, {problem}"
     has_no_say = step.own_stand_ins is None and workflow.spec.fallback is None
     if has_no_say and any(caller.fallback.of(use.model) for caller in callers):
-        yield f"has no stand-in for {use.model}, though its caller has. A subagent takes a `fallback` of its own"
+        yield f"has no fallback for {use.model}, though its caller has. A subagent takes a `fallback` of its own"
 
 
 def _problems(agent: AgentNode, step: BaseStep, use: ModelUse, stand_in: StandIn) -> Iterator[str]:

@@ -11,7 +11,7 @@ from tierroute.steps.state.run_state import RunState
 from tierroute.steps.values.conversion import is_gap
 
 MISSING: Final = object()
-BY_STAND_IN = "by_stand_in"
+BY_FALLBACK = "by_fallback"
 
 
 def resolve(template: Any, state: RunState) -> Any:
@@ -37,14 +37,14 @@ def references_in(template: Any) -> Iterator[Ref]:
 
 
 def field_of(done: StepFinished | None, fields: Sequence[str]) -> Any:
-    """A field of a step's output. A review adds `verdict` and `by_stand_in`. One with no fields is called `output`."""
+    """A field of a step's output. A review adds `verdict` and `by_fallback`. One with no fields is called `output`."""
     if done is None or not done.has_output:
         return MISSING
     own_fields = done.output if isinstance(done.output, dict) else ()
     if done.judgement and means_verdict(fields, own_fields):
         return done.judgement.verdict
-    if done.judgement and list(fields) == [BY_STAND_IN] and BY_STAND_IN not in own_fields:
-        return done.judgement.by_stand_in
+    if done.judgement and list(fields) == [BY_FALLBACK] and BY_FALLBACK not in own_fields:
+        return done.judgement.by_fallback
     if list(fields) == [WHOLE] and not isinstance(done.output, dict):
         return done.output
     return descend(done.output, fields)

@@ -112,7 +112,7 @@ class ModelStep(BaseStep):
         return ("model", "effort", "max_tokens", "budget")
 
     def with_only_model(self, model: str) -> Self:
-        return replace(self, model=model)
+        return replace(self, model=model, fallback=None)
 
     def pins(self) -> dict[str, Any]:
         return super().pins() | {"model": self.model}
@@ -251,7 +251,7 @@ class Loop(ModelStep):
         return self.cache
 
     def with_only_model(self, model: str) -> Self:
-        return replace(self, model=model, summary_model=model)
+        return replace(super().with_only_model(model), summary_model=model)
 
     def with_tools(self, change: ToolChange) -> Self:
         return replace(self, tools=[change(tool) if isinstance(tool, Tool) else tool for tool in self.tools])

@@ -115,8 +115,8 @@ class Review(ModelStep):
         draft = effects.output_of(self._draft(effects.state))
         may_send_back = effects.state.edges_taken[self.name, 0] < self.max_send_backs
         ruling, source = await self._ask_model(effects, self.first_ruling if may_send_back else self._last_ruling)
-        by_stand_in = bool((reply := effects.state.visit.last_reply) and reply.stand_in)
-        judgement = Judgement(step=self.name, verdict=ruling.verdict, feedback=ruling.feedback, by_stand_in=by_stand_in)
+        by_fallback = bool((reply := effects.state.visit.last_reply) and reply.stand_in)
+        judgement = Judgement(step=self.name, verdict=ruling.verdict, feedback=ruling.feedback, by_fallback=by_fallback)
         if ruling.verdict == "sent_back":
             return Done(draft, passed_on=True, judgement=judgement)
         upheld = ruling.verdict == "upheld"

@@ -159,7 +159,7 @@ def features(run):
     proposers = [effect.after for effect in run.effects if effect.tool == "refund"]
     flags = {
         "write by a stand-in": any((charge.step, charge.model) in stood_in for charge in proposers),
-        "review by a stand-in": any(review.by_stand_in for review in run.results[-1].reviews),
+        "review by a stand-in": any(review.by_fallback for review in run.results[-1].reviews),
         "stand-in passed over": any("passed over" in getattr(result, "reason", "") for result in run.results),
         "streamed": any(request.stream for request in run.sim.requests),
         "counted tokens": run.sim.counted,

@@ -97,7 +97,7 @@ def test_one_probe_runs_at_a_time_on_any_thread_and_a_cancelled_one_frees_its_pl
 
     async def probe_among_other_threads():
         probe = asyncio.create_task(router.arun("Help."))
-        while len(service.sim.requests) == before:
+        while len(service.sim.requests) == before:  # noqa: ASYNC110 (a simulator has no event for it)
             await asyncio.sleep(0.01)
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda text: asyncio.run(service.router.arun(text)), ["Help."] * 8))

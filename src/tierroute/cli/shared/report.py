@@ -87,7 +87,7 @@ def call_text(call: ToolCall) -> str:
 
 
 def verdict_text(review: Judgement) -> str:
-    return review.verdict + " (by a stand-in)" * review.by_stand_in
+    return review.verdict + " (by a fallback model)" * review.by_fallback
 
 
 def _show_pending(run_id: str, item: Pending) -> None:
