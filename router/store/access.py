@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 from tierroute.router.store import CallReservingStore, Lease, Store
+from tierroute.router.store.earmarks import EarmarkingStore
 from tierroute.router.store.memory import MemoryStore
 from tierroute.router.store.postgres.store import PostgresStore
 from tierroute.router.store.postgres.url import is_postgres_url
@@ -73,6 +74,15 @@ def reserves_by_call(store: Store) -> TypeGuard[CallReservingStore]:
         _lookup_depth(owner, by_call) <= _lookup_depth(owner, by_lease) < math.inf
         for by_lease, by_call in _BY_CALL.items()
     )
+
+
+def keeps_earmarks(store: Store) -> TypeGuard[EarmarkingStore]:
+    """Whether it is one of ours, and using that would bypass no `reserve_call` of a subclass or wrapper."""
+    if not reserves_by_call(store):
+        return False
+    owner = getattr(store.reserve_call, "__self__", store)
+    is_same_owner = getattr(getattr(store, "reserve_in_order", None), "__self__", None) is owner
+    return is_same_owner and _lookup_depth(owner, "reserve_in_order") <= _lookup_depth(owner, "reserve_call")
 
 
 def _lookup_depth(owner: object, name: str) -> float:

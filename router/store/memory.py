@@ -10,6 +10,8 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from tierroute.router.store import Balance, BalanceKey, Exhausted, Lease, busy, check_lifetime, grant, lost
+from tierroute.router.store.earmarks import Earmark, amount_to_earmark, free_after
+from tierroute.router.store.memory_earmarks import MemoryEarmarks
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.journal import Entry, RunStopped, WritesInherited, WriteStarted
 from tierroute.schemas.limits import Quota
@@ -113,6 +115,25 @@ class MemoryStore:
             self._require(lease)
             return self._quotas.reserve(lease, call_id, quotas, tenant, least, most, self._is_held, lifetime_seconds)
 
+    def reserve_in_order(
+        self,
+        lease: Lease,
+        call_id: str,
+        quotas: Sequence[Quota],
+        tenant: str | None,
+        least: Decimal,
+        most: Decimal,
+        earmark: Earmark,
+        *,
+        lifetime_seconds: float | None = None,
+    ) -> Decimal | Exhausted | None:
+        check_lifetime(lifetime_seconds)
+        with self._lock:
+            self._require(lease)
+            return self._quotas.reserve(
+                lease, call_id, quotas, tenant, least, most, self._is_held, lifetime_seconds, earmark
+            )
+
     def settle_call(self, call_id: str, usd: Decimal) -> None:
         with self._lock:
             self._quotas.settle(call_id, usd)
@@ -164,6 +185,7 @@ class _Quotas:
         # These find what is abandoned with no look at every open call, of which a batch has thousands.
         self._ending_with: dict[Lease, set[str]] = {}
         self._expiry_heap: list[tuple[float, str]] = []
+        self._earmarks = MemoryEarmarks()
 
     @exact_arithmetic
     def reserve(
@@ -176,12 +198,20 @@ class _Quotas:
         most: Decimal,
         is_held: Callable[[Lease], bool],
         lifetime_seconds: float | None = None,
+        earmark: Earmark | None = None,
     ) -> Decimal | Exhausted | None:
         self._settle_abandoned(is_held, now := time.time())
         if call_id in self._open:
             return self._open[call_id].usd
-        balances = [self._balances[BalanceKey.of(quota, tenant, now)] for quota in quotas]
-        if isinstance(usd := grant(quotas, balances, least, most), Decimal):
+        keys = [BalanceKey.of(quota, tenant, now) for quota in quotas]
+        balances = [self._balances[key] for key in keys]
+        usd = grant(quotas, balances, least, most)
+        if earmark:
+            if isinstance(usd, Decimal) and self._gives_way(lease, earmark, quotas, keys, usd):
+                usd = None
+            self._ending_with.setdefault(lease, set())
+            self._earmarks.replace(lease, earmark._replace(usd=amount_to_earmark(earmark, most, usd)), keys)
+        if isinstance(usd, Decimal):
             for balance in balances:
                 balance.reserved += usd
             self._open[call_id] = _Reservation(lease, balances, usd, now + (lifetime_seconds or math.inf))
@@ -197,6 +227,7 @@ class _Quotas:
         if (reservation := self._open.pop(call_id, None)) is None:
             return
         self._ending_with.get(reservation.lease, set()).discard(call_id)
+        self._earmarks.note_call_closing(reservation.lease)
         spent = reservation.usd if usd is None or reservation.expires_at <= time.time() else usd
         for balance in reservation.balances:
             balance.reserved -= reservation.usd
@@ -205,6 +236,18 @@ class _Quotas:
     def end_lease(self, lease: Lease) -> None:
         for call_id in self._ending_with.pop(lease, ()):
             self.settle(call_id)
+        self._earmarks.end_lease(lease)
+
+    def _gives_way(
+        self, lease: Lease, earmark: Earmark, quotas: Sequence[Quota], keys: Sequence[BalanceKey], usd: Decimal
+    ) -> bool:
+        return any(
+            self._earmarks.gives_way(lease, earmark, key, free_after(quota, self._balances[key], usd), self._is_calling)
+            for quota, key in zip(quotas, keys, strict=True)
+        )
+
+    def _is_calling(self, lease: Lease) -> bool:
+        return bool(self._ending_with.get(lease))
 
     def _settle_abandoned(self, is_held: Callable[[Lease], bool], now: float) -> None:
         for lease in [lease for lease in self._ending_with if not is_held(lease)]:
