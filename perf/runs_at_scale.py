@@ -53,9 +53,8 @@ def fill(path: Path, runs: int, *, as_older_release: bool = False) -> None:
     first = first_run(path)
     names = ["run_id", "info", *columns(first)]
     values = ", ".join(f":{name}" for name in names)
-    listing = (
-        f"INSERT INTO runs ({', '.join(names)}, entries) SELECT {values}, entries FROM runs WHERE run_id = 'first'"
-    )
+    row = f"SELECT {values}, entries FROM runs WHERE run_id = 'first'"
+    listing = f"INSERT INTO runs ({', '.join(names)}, entries) {row}"
     journal = "INSERT INTO entries SELECT ?, position, crc32, entry FROM entries WHERE run_id = 'first'"
     with closing(sqlite3.connect(path)) as db, db:
         for info in (copy_of(first, number, runs) for number in range(1, runs)):

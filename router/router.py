@@ -284,6 +284,7 @@ class Router(Generic[OutputT]):
         budget: Budget | None = None,
         deps: Any = None,
         tenant: str | None = None,
+        switch_model: bool = False,
     ) -> Result[OutputT]:
         """Go on with a run that is paused, was interrupted, hit a limit or is retryable. Any other is only returned.
 
@@ -295,8 +296,9 @@ class Router(Generic[OutputT]):
             answers: The fuller forms: edited arguments, a reason, a reply tied to its question, what became of a write.
             by: Who decided, for the journal.
             budget: The run's new ceiling, what it has spent included. It also lifts that of the step it stands at.
+            switch_model: If a step that the run is in has another model now, go on with that one.
         """
-        request = ResumeRequest(run_id, approve, deny, reply, answers, by, budget, deps, tenant)
+        request = ResumeRequest(run_id, approve, deny, reply, answers, by, budget, deps, tenant, switch_model)
         return wait_for(self._engine.resume(request))
 
     async def aresume(self, run_id: str | None = None, **options: Unpack[ResumeOptions]) -> Result[OutputT]:

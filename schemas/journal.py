@@ -16,7 +16,7 @@ from tierroute.schemas.chats import ChatHistory
 from tierroute.schemas.errors import ToolErrorKind
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.messages import Block
-from tierroute.schemas.models import Model
+from tierroute.schemas.models import Effort, Model
 from tierroute.schemas.results import Denier, Judgement, Pending, StepError, ToolCall, Usage
 
 Decision = Literal["allow", "ask", "defer", "deny"]
@@ -85,6 +85,18 @@ class RunResumed(_Stamped):
 
     kind: Literal["run_resumed"] = "run_resumed"
     budget: Budget | None = None
+
+
+@dataclass(kw_only=True)
+class ModelSwitched(_Stamped):
+    """On request, a step that the run is in goes on with the model that the workflow has for it now."""
+
+    kind: Literal["model_switched"] = "model_switched"
+    model: str
+    effort: Effort | None
+    row: Model
+    """The prices and limits that the run keeps for it."""
+    pin: str
 
 
 @dataclass(kw_only=True)
@@ -418,6 +430,7 @@ class ChatClosed(_Stamped):
 Entry: TypeAlias = (
     RunStarted
     | RunResumed
+    | ModelSwitched
     | RunStopped
     | AnswerGiven
     | StepStarted

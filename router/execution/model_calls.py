@@ -137,7 +137,7 @@ class _SideLedger(_JournalLedger):
 def _call(scope: AgentScope, conversation: Conversation, output: OutputTokenRange) -> ModelCall:
     model_id = conversation.settings["model"]
     model, stand_ins = scope.model(model_id), scope.stand_ins(scope.step, model_id)
-    if conversation.last_measure and conversation.last_measure.stand_in:
+    if conversation.is_measured_by_another:
         conversation = conversation.for_model(model_id, model)
     return ModelCall(conversation, model, output, stand_ins=stand_ins)
 

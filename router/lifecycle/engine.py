@@ -1,7 +1,7 @@
 """Starts, resumes and forks runs: takes a run from the store, drives it if there is anything to do, gives it back."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.lifecycle.driver import Driver, LocalDriver, RunInputs
 from tierroute.router.lifecycle.forks import forked, inherit, relatives_writes
 from tierroute.router.lifecycle.ownership import require_own
-from tierroute.router.lifecycle.resume_checks import require_same
+from tierroute.router.lifecycle.resume_checks import Switch, model_switches, require_same
 from tierroute.router.lifecycle.setup import Setup
 from tierroute.router.lifecycle.superseding import take_answers
 from tierroute.router.run.events import Emit, Listener
@@ -140,23 +140,28 @@ class Engine:
         # On a thread, since a reply can be a file.
         answers = await in_thread(lambda: new_answers(state, request, self.setup.agents)) if request else []
         news: list[Entry] = [*expired.values(), *(each for each in answers if each.pending_id not in expired)]
+        switches = model_switches(self.workflow, state) if request and request.switch_model else []
         if state.superseded:
             take_answers(state, answers)
-        elif _has_work(state, news, request):
+        elif _has_work(state, [*news, *(switch.entry for switch in switches)], request):
             resumed = RunResumed(budget=request.budget if request else None)
-            return await self._continue(journal, [*news, resumed], inputs)
+            return await self._continue(journal, [*news, resumed], inputs, switches)
         await journal.commit()
         return RunView(self.workflow, state).result()
 
-    async def _continue(self, journal: Journal, news: list[Entry], inputs: RunInputs) -> Result[Any]:
+    async def _continue(
+        self, journal: Journal, news: list[Entry], inputs: RunInputs, switches: Sequence[Switch] = ()
+    ) -> Result[Any]:
         """Whatever can refuse does so before the store has changed."""
         state = journal.state
-        require_same(self.workflow, state)
+        require_same(self.workflow, state, may_switch=bool(switches))
         deps = await self._driver.prepare(inputs.deps)
         if deps is None and state.header.had_deps:  # A hook that finds none could let through what it should deny.
             run = f"run {state.header.run_id!r}"
             raise InputError(f"{run} was started with deps, which are not stored; pass them again")
         async with self._among_relatives(journal):
+            for switch in switches:
+                record(switch.entry, switch.agent)
             for entry in news:
                 record(entry, state)
             await journal.commit()

@@ -107,6 +107,7 @@ class AnswerOptions(TypedDict, total=False):
     by: str | None
     budget: Budget | None
     tenant: str | None
+    switch_model: bool
 
 
 class ResumeOptions(AnswerOptions, total=False):
@@ -128,9 +129,12 @@ class ResumeRequest:
     budget: Budget | None = None
     deps: Any = None
     tenant: str | None = None
+    switch_model: bool = False
 
     def __post_init__(self) -> None:
         require_budget(self.budget)
+        if not isinstance(self.switch_model, bool):
+            raise InputError("switch_model takes True or False; the model is the one that the workflow's step has")
         if self.by is not None:
             valid_name(self.by, "by")
 

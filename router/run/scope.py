@@ -90,7 +90,7 @@ class AgentScope:
 
     def model(self, model_id: str) -> Model:
         """The header has no row for a model that came into the workflow after the run began."""
-        return self.state.header.models.get(model_id) or self.workflow.models[model_id]
+        return self.state.models.get(model_id) or self.workflow.models[model_id]
 
     def stand_ins(self, step: BaseStep, model_id: str) -> Sequence[StandIn]:
         """At the prices that the run began with."""

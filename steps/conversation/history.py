@@ -11,7 +11,7 @@ from typing import Any
 from tierroute.schemas.fallback import nearest_effort
 from tierroute.schemas.journal import CallAnswered
 from tierroute.schemas.messages import Block
-from tierroute.schemas.models import Model
+from tierroute.schemas.models import Effort, Model
 from tierroute.steps.conversation.encoding import Encodings, MessagesToSend
 from tierroute.steps.conversation.media import Media, objects_in
 from tierroute.steps.conversation.tags import GO_ON, is_note, note
@@ -138,6 +138,16 @@ class Conversation:
         fresh.work_starts_at, fresh._container = 1 + len(self._reentry), self._container
         return fresh
 
+    def switch_model(self, model_id: str, effort: Effort | None) -> None:
+        """For good. `system`, `tools` and the messages stay, as thinking is signed against them."""
+        self.settings = _with_model(self.settings, model_id, effort)
+        self.counted = {}
+        self.earlier_messages = None  # Its chat's next turn would have other messages before these.
+
+    @property
+    def is_measured_by_another(self) -> bool:
+        return self._measured_by not in (None, self.settings["model"])
+
     def for_model(self, model_id: str, model: Model) -> "Conversation":
         """The conversation as it stands, to be sent once to this model. The two share their messages."""
         if self._original:
@@ -175,9 +185,12 @@ class Conversation:
 
 
 def _settings_for(settings: dict[str, Any], model_id: str, model: Model) -> dict[str, Any]:
-    config = dict(settings.get("output_config", {}))
-    if "effort" in config:
-        config["effort"] = nearest_effort(config["effort"], model)
+    effort = settings.get("output_config", {}).get("effort")
+    return _with_model(settings, model_id, effort and nearest_effort(effort, model))
+
+
+def _with_model(settings: dict[str, Any], model_id: str, effort: Effort | None) -> dict[str, Any]:
+    config = settings.get("output_config", {}) | {"effort": effort}
     changed = settings | {"model": model_id, "output_config": {key: value for key, value in config.items() if value}}
     return {key: value for key, value in changed.items() if value}
 

@@ -27,6 +27,7 @@ from tierroute.steps.values.json_data import byte_size, digest, joined_text
 
 _AFTER_A_WAIT = (
     journal.RunResumed,
+    journal.ModelSwitched,
     journal.AnswerGiven,
     journal.WorkerLost,
     journal.Forked,
@@ -81,6 +82,8 @@ class RunState:
         self.conversations: dict[str, Conversation] = {}
         self.stopped: journal.RunStopped | None = None
         self.pins: dict[str, dict[str, str]] = {}
+        self.models = header.models
+        """The rows whose prices it keeps."""
         self.subagents: list[tuple[str, RunState]] = []
         """Each with the step that called it."""
         self.new_budgets: list[tuple[str, Budget]] = []
@@ -208,6 +211,12 @@ class RunState:
             self.new_budgets.append((self.next_step or self.visit.step, entry.budget))
             if self.barred_by and self.barred_by.subtype in LIMIT_SUBTYPES:
                 self.barred_by = None
+
+    def _on_model_switched(self, entry: journal.ModelSwitched) -> None:
+        self.models = self.models | {entry.model: entry.row}
+        self.pins[entry.step] = self.pins[entry.step] | {"model": entry.pin}
+        if conversation := self.conversations.get(entry.step):
+            conversation.switch_model(entry.model, entry.effort)
 
     def _on_worker_lost(self, _: journal.WorkerLost) -> None:
         """Only the clock changes."""
@@ -403,6 +412,7 @@ class RunState:
 
 _HANDLERS: dict[type, Callable[[RunState, Any], None]] = {
     journal.RunResumed: RunState._on_run_resumed,
+    journal.ModelSwitched: RunState._on_model_switched,
     journal.WorkerLost: RunState._on_worker_lost,
     journal.Superseded: RunState._on_superseded,
     journal.HistoryCompacted: RunState._on_history_compacted,

@@ -212,3 +212,14 @@ def test_a_router_with_its_own_store_is_not_run_on_the_default_one(monkeypatch):
     monkeypatch.delenv("TIERROUTE_STORE")
     assert "has a store of its own" in tierroute("run", "app.py:stored", "It broke.", "--simulate").stderr
     assert data("run", "app.py:stored", "It broke.", "--simulate", "--store", "own.db")["subtype"] == "paused"
+
+
+def test_a_flag_switches_an_open_run_to_the_new_model():
+    steps = "[{name: agent, kind: loop, model: MODEL, next: ask}, {name: ask, kind: ask, question: Which}]"
+    Path("flow.yaml").write_text(f"version: 1\nsteps: {steps.replace('MODEL', 'haiku')}")
+    paused = data("run", "flow.yaml", "It broke.", "--simulate")
+    Path("flow.yaml").write_text(f"version: 1\nsteps: {steps.replace('MODEL', 'sonnet')}")
+    reply = ["runs", "reply", paused["run_id"], paused["pending"][0]["id"], "A1"]
+    assert "--switch-model" in tierroute(*reply).stderr
+    assert data(*reply, "--switch-model")["subtype"] == "success"
+    assert "to claude-sonnet" in tierroute("runs", "show", paused["run_id"]).stdout

@@ -41,7 +41,9 @@ class _StoredRun:
         flow: Path | None,
         simulate: bool,
         base_url: str | None,
+        switch_model: bool = False,
     ) -> None:
+        self.switch_model = switch_model
         asked, self._store = BackendFlags(simulate, base_url), existing_store(store)
         self._archive, self._as_json = Archive(self._store, tenant), as_json
         self.run_id = self._archive.latest().run_id if run_id is None else run_id
@@ -72,7 +74,7 @@ class _StoredRun:
 
     def _answered(self, router: Router[Any], answers: Sequence[Answer], by: str | None) -> Result[Any]:
         """An answer that came too late changes nothing, and whoever gave it must not think that it did."""
-        result = router.resume(self.run_id, answers=answers, by=by)
+        result = router.resume(self.run_id, answers=answers, by=by, switch_model=self.switch_model)
         given = self._archive.state(self.run_id).answers
         for first in filter(None, (given.get(answer.id) for answer in answers)):
             if first.expired:
@@ -109,9 +111,14 @@ def _run_options(command: F) -> F:
     return stored_options(flow_option(simulate_option(base_url_option(command))))
 
 
+_switch_option = click.option(
+    "--switch-model", is_flag=True, help="If a step that the run is in has another model now, go on with that one."
+)
+
+
 def _answer_options(command: F) -> F:
     by_option = click.option("--by", metavar="NAME", help="Who decided, for the journal.  [default: your user name]")
-    return by_option(_run_options(command))
+    return by_option(_switch_option(_run_options(command)))
 
 
 def _budget_options(command: F) -> F:
@@ -207,6 +214,7 @@ def resolve(
 @click.command()
 @click.argument("run_id", required=False)
 @_budget_options
+@_switch_option
 @_run_options
 def resume(run_id: str | None, **options: Any) -> None:
     """Go on with a run that was interrupted, hit a limit or is retryable. With no RUN_ID, the latest of --tenant."""
@@ -214,7 +222,7 @@ def resume(run_id: str | None, **options: Any) -> None:
         raise InputError("give a RUN_ID, or a --tenant whose latest run is to go on")
     budget = _take_budget(options)
     run = _StoredRun(run_id, **options)
-    run.execute(lambda router: router.resume(run.run_id, budget=budget))
+    run.execute(lambda router: router.resume(run.run_id, budget=budget, switch_model=run.switch_model))
 
 
 @click.command()

@@ -88,6 +88,11 @@ def _resumed(entry: journal.RunResumed, state: RunState) -> Iterator[Line]:
 
 
 @_tell.register
+def _switched(entry: journal.ModelSwitched, state: RunState) -> Iterator[Line]:
+    yield Line("switched", f"to {entry.model}, on request")
+
+
+@_tell.register
 def _lost(entry: journal.WorkerLost, state: RunState) -> Iterator[Line]:
     yield Line("lost", "its worker went away")
 
