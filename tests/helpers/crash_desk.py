@@ -17,6 +17,7 @@ from tierroute.testing import Fault, Reply, Simulator, ToolUse
 
 RUN_ID = "claim-1"
 MESSAGE = "My kettle leaks."
+CHANGE_OF_MIND = "Wait, no, I will keep it."
 WRITES = ["open_claim", "send_label", "refund"]
 QUOTA = Quota("desk", usd=100, per="total")
 USAGE = {"input_tokens": 100, "output_tokens": 10}  # Fixed, so that a cold cache does not change what a call costs.
@@ -55,7 +56,7 @@ class Desk:
         result = self.router.run(MESSAGE, run_id=RUN_ID)
         for _ in range(len(WRITES) + 1):
             if result.subtype == "paused":
-                result = self.router.resume(RUN_ID, answers=[self._answer(item) for item in result.pending])
+                result = self.router.resume(RUN_ID, answers=[self.answer(item) for item in result.pending])
         return result
 
     def lines(self, name):
@@ -76,24 +77,27 @@ class Desk:
         too_much = Decimal(QUOTA.usd + 1)
         return QUOTA.usd - self.store.reserve(lease, [QUOTA], None, too_much, too_much).left
 
-    def _answer(self, item):
+    def answer(self, item):
         if item.kind == "approval":
             return Answer(item.id, approve=True)
         self.note("doubts", item.call.name)
         return Answer(item.id, happened=item.call.name in self.lines("effects"))
 
     def _respond(self, request):
-        if self._outage and "sonnet" in request.model and (request.tool_results or not request.tools):
+        if self._outage and "sonnet" in request.model and self._is_done(request):
             self.passes("in a call that fails")
             return Fault.status(529)
         self.note("requests", request.model)
         self.passes("in a model call")
-        if request.tool_results or not request.tools:
+        if self._is_done(request):
             return Reply("All done.", usage=USAGE)
         if request.tools == ["clerk"]:
             return Reply(ToolUse("clerk", {"task": "Work the kettle claim."}), usage=USAGE)
         calls = [ToolUse(name, {"order_id": "A1"}) for name in ["find_order", "find_customer", *WRITES]]
         return Reply(*calls, usage=USAGE)
+
+    def _is_done(self, request):
+        return request.tool_results or not request.tools
 
     def _tools(self, idempotent):
         def read(name):
@@ -114,6 +118,29 @@ class Desk:
             return tool(name=name, description=name, writes=True, idempotent=idempotent)(fn)
 
         return [read("find_order"), read("find_customer"), *map(write, WRITES)]
+
+
+class ChatDesk(Desk):
+    """The claim comes in a chat. While its approvals wait, the customer changes their mind."""
+
+    @property
+    def chat(self):
+        return self.router.thread("c7")
+
+    def send_first(self):
+        return self.chat.send(MESSAGE, message_id="m1")
+
+    def send_second(self):
+        return self.chat.send(CHANGE_OF_MIND, message_id="m2")
+
+    def see_through(self):
+        first = self.send_first()
+        if doubts := [item for item in getattr(first, "pending", ()) if item.kind == "in_doubt"]:
+            self.router.resume(first.run_id, answers=[self.answer(item) for item in doubts])
+        return self.send_second()
+
+    def _is_done(self, request):
+        return CHANGE_OF_MIND in request.text or super()._is_done(request)
 
 
 def _watched(store, desk):
@@ -148,5 +175,5 @@ def crash(folder, moment, nth=1, **options):
         db.execute("UPDATE leases SET expires_at = 0")
 
 
-def _work(folder, moment, nth, **options):
-    Desk(folder, moment, nth, **options).see_through()
+def _work(folder, moment, nth, kind=Desk, **options):
+    kind(folder, moment, nth, **options).see_through()

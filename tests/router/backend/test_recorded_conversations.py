@@ -1,4 +1,4 @@
-"""Fifty support conversations by Claude Sonnet 4.5, from τ²-Bench, replayed through `Loop` and `Ask`."""
+"""Fifty support conversations by Claude Sonnet 4.5, from τ²-Bench, replayed through `Loop` and `Ask`, and as chats."""
 
 import asyncio
 import inspect
@@ -127,3 +127,37 @@ def test_recorded_conversations_replay_call_for_call_and_mostly_from_cache(recor
     share = totals["cached_tokens"] / totals["prompt_tokens"]
     print(f"{cache} cache: {share:.1%} of {totals['prompt_tokens']:,} simulated input tokens were read from it")
     assert share >= least_share
+
+
+async def replay_as_chat(chat, messages, stage):
+    """A chat begins with its user, so the greeting is left out."""
+    _, *rest = messages
+    turns, backend = said_by("assistant", rest), Backend(rest)
+    stage.replies.extend(map(as_reply, turns))
+    results = [await chat.asend(message["content"], deps=backend) for message in said_by("user", rest)[:-1]]
+
+    assert [each.unwrap() for each in results] == [t["content"] for t in turns if t["stop_reason"] == "end_turn"]
+    assert backend.calls == [(call["name"], call["arguments"]) for call in calls_in(rest)]
+    assert len(stage.sim.requests[-1].tool_results) == len(backend.calls)
+    return results
+
+
+def test_recorded_conversations_replay_through_threads_and_mostly_from_cache(recorded):
+    conversations, policy = recorded("tau2_airline_sonnet45.jsonl"), recorded("tau2_airline_policy.md")
+    tools, stage = airline_tools(conversations), Stage()
+    desk = Router(
+        Loop("agent", prompt=policy, tools=tools, budget=Budget(usd=2, turns=50)),
+        client=stage.sim.async_client(),
+        permissions=Permissions(allow=[each.name for each in tools if each.writes]),
+    )
+
+    results = []
+    for number, each in enumerate(conversations):
+        results += asyncio.run(replay_as_chat(desk.thread(str(number)), each["messages"], stage))
+
+    assert (len(results), len(stage.sim.requests), stage.sim.rejected) == (250, 467, [])
+    assert sum(each.cost_usd for each in results) == stage.sim.bill
+    tokens = sum(each.usage.prompt_tokens for each in results)
+    share = sum(each.usage.cache_read_input_tokens for each in results) / tokens
+    print(f"threads: {share:.1%} of {tokens:,} simulated input tokens were read from the cache")
+    assert share >= 0.9
