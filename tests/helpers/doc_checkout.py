@@ -20,6 +20,7 @@ PUBLIC_DATA = ROOT.parent / "shared" / "data"
 # The flag that makes each of the long measurements short. Their figures are not looked at.
 SHORTER = {
     "perf/overhead.py": "--rounds 2",
+    "perf/outage.py": "--runs 1",
     "perf/compare_scale.py": "--cases 50",
     "perf/many_machines.py": "--runs 40 --lease-seconds 8",
     "tests/helpers/statistics_study.py": "--draws 10",
