@@ -163,6 +163,19 @@ class StepStarted(_Stamped):
     pins: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Tally:
+    """Of the votes that a step `asked` for, how many gave a `valid` answer, and how many `agreed` with its output."""
+
+    asked: int
+    valid: int
+    agreed: int
+
+    @property
+    def agreement(self) -> float:
+        return self.agreed / self.asked
+
+
 @dataclass(kw_only=True)
 class StepFinished(_Stamped):
     """A checkpoint: how a visit ended, and where the run goes next."""
@@ -179,6 +192,7 @@ class StepFinished(_Stamped):
     claims: dict[str, Any] = field(default_factory=dict)
     passed_on: bool = False
     judgement: Judgement | None = None
+    tally: Tally | None = None
     error: StepError | None = None
     bars_models: bool = False
     """After a refusal, or once the run's own budget is spent, no model is called again."""

@@ -216,6 +216,7 @@ class RunSummary(Value):
     turns: int
     receipt: list[ReceiptLine]
     simulated: bool
+    agreement: dict[str, float] = {}
     name: str | None = None
     version: str | None = None
     tags: dict[str, str] = {}

@@ -4,7 +4,7 @@ Each effect is keyed by its place in the visit. Asked for again, as in the repla
 from the journal and does not happen twice.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
 from tierroute.schemas.journal import CallAnswered, Entry, StepFinished, ToolFinished
@@ -67,6 +67,9 @@ class Effects(Protocol):
 
     async def supervise(self, fn: Callable[..., Any], argument: Any) -> Any:
         """Like `run_function`, for code that uses the three effects below. None of its calls outlives this."""
+
+    async def supervise_each(self, fn: Callable[[Any], Awaitable[Any]], arguments: Sequence[Any]) -> list[Any]:
+        """Like `supervise`, for all the arguments at once. The results are in their order."""
 
     async def call_aside(self, key: str, request: Conversation, output_range: OutputTokenRange) -> CallAnswered:
         """One of any number of calls at once, billed to the step. A replay finds it by `key`. Raises `StepFailed`."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tierroute.schemas.journal import Tally
 from tierroute.schemas.results import LIMIT_SUBTYPES, ErrorCause, ErrorSubtype, Judgement, Pending, StepError
 
 
@@ -31,6 +32,7 @@ class Done:
     output: Output | None
     passed_on: bool = False
     judgement: Judgement | None = None
+    tally: Tally | None = None
 
 
 class StepFailed(Exception):
@@ -56,6 +58,12 @@ class StepFailed(Exception):
         self.retryable = retryable
         self.agent = agent
         self.bars_models = bars_models
+
+    @property
+    def is_about_the_answer(self) -> bool:
+        """Only these may be caught within a step. They follow from stored replies, so a replay meets them again."""
+        is_limit = self.bars_models or self.agent is not None
+        return not is_limit and self.subtype not in ("error_api", "error_quota")
 
 
 def can_go_on(error: StepError | None, *, by: Literal["run", "resume", "new_budget"] = "run") -> bool:

@@ -18,6 +18,7 @@ class Context:
     """What a `Function` sees, as copies. `previous` is the output before it; after an error edge, `error` is set.
 
     `facts` holds what tools confirmed and the caller gave. `facts_block` has the claims too, and every source.
+    `agreement` has that of each output that was voted on, by its step.
     `history` has the `role` and text `content` of a chat's earlier messages, as far as they have not been compacted.
     """
 
@@ -33,6 +34,7 @@ class Context:
     reviews: list[Judgement]
     deps: Any
     history: list[dict[str, str]] = field(default_factory=list)
+    agreement: dict[str, float] = field(default_factory=dict)
 
 
 def context_of(state: RunState, output_of: Callable[[StepFinished], Output], deps: Any) -> Context:
@@ -49,5 +51,10 @@ def context_of(state: RunState, output_of: Callable[[StepFinished], Output], dep
         facts_block=state.facts.block,
         reviews=state.reviews,
         deps=deps,
+        agreement=agreement_by_step(state),
         history=as_plain_text(messages_for(state.history) if state.history else state.header.history),
     )
+
+
+def agreement_by_step(state: RunState) -> dict[str, float]:
+    return {name: done.tally.agreement for name, done in state.outputs.items() if done.tally}

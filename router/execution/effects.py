@@ -1,7 +1,7 @@
 """Gives a step what it asks of the outside world. steps/effects.py says what each effect is."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -105,6 +105,12 @@ class StepEffects:
 
     async def supervise(self, fn: Callable[..., Any], argument: Any) -> Any:
         return await self._supervisor.run(self.run_function(fn, argument))
+
+    async def supervise_each(self, fn: Callable[[Any], Awaitable[Any]], arguments: Sequence[Any]) -> list[Any]:
+        async def each_at_once(given: Sequence[Any]) -> list[Any]:
+            return await asyncio.gather(*map(fn, given))
+
+        return list(await self.supervise(each_at_once, arguments))
 
     async def call_aside(self, key: str, request: Conversation, output_range: OutputTokenRange) -> CallAnswered:
         return await self._supervisor.call_model(key, request, output_range)

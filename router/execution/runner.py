@@ -120,6 +120,7 @@ class GraphRunner:
     def _finished(self, step: BaseStep, done: Done) -> StepFinished:
         visit = self._state.visit
         finished = StepFinished(step=visit.step, visit=visit.number, passed_on=done.passed_on, judgement=done.judgement)
+        finished.tally = done.tally
         if output := done.output:
             finished.has_output, finished.output, finished.typed_by = True, output.data, output.typed_by
             finished.source, finished.shown = output.source, output.shown

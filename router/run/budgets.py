@@ -94,7 +94,8 @@ def _less_reviews(run: Account, scope: AgentScope, worst: WorstCase, *, is_draft
         models = [scope.model(review.model), *(each.model for each in stand_ins)]
         to_read, spent = read + min(unread, review.evidence_bytes), state.step_spend[review.name]
         needs.append(max((review.need(model, to_read, spent) for model in models), key=attrgetter("usd")))
-        per_token.append(Spend(max(WorstCase.of(model, 1).input_usd for model in models) * COUNT_MARGIN, tokens=1))
+        to_read_one = Spend(max(WorstCase.of(model, 1).input_usd for model in models) * COUNT_MARGIN, tokens=1)
+        per_token += [to_read_one] * (review.votes or 1)
     kept_back, kept_per_token = Spend.total(needs), Spend.total(per_token)
     # Those are at the usual regional price, and GovCloud's is higher.
     dearer = max(scope.backend.regional_multiplier(step.model) for step in reviews) / REGIONAL_MULTIPLIER

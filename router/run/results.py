@@ -16,6 +16,7 @@ from tierroute.steps.outputs.output_type import InvalidOutput
 from tierroute.steps.state.proposals import HeldWrite
 from tierroute.steps.state.records import ModelRequest, WriteRecord
 from tierroute.steps.state.run_state import RunState
+from tierroute.steps.user_context import agreement_by_step
 
 
 class RunView:
@@ -98,6 +99,7 @@ class RunView:
             "facts": deepcopy(state.facts.values),
             "facts_block": state.facts.block,
             "reviews": state.reviews,
+            "agreement": agreement_by_step(state),
             "writes": [_write(write.doubt.step, write) for write in state.writes],
             "inherited_writes": [_write(write.started.step, write) for write in state.relatives_writes.values()],
             "skipped_writes": deepcopy(state.skipped_writes),

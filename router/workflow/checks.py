@@ -15,6 +15,7 @@ from tierroute.steps.edges.routing import ORDERINGS, Condition, Route
 from tierroute.steps.kinds.base import BaseStep, ModelUse
 from tierroute.steps.kinds.linear_model import LinearModel
 from tierroute.steps.outputs.api_schema import over_limits
+from tierroute.steps.outputs.majority import AGREEMENT
 from tierroute.steps.outputs.output_type import WHOLE, InvalidOutput, shape_of
 from tierroute.steps.values.json_data import to_json
 from tierroute.steps.values.shapes import Shape
@@ -165,6 +166,7 @@ def _route_problems(workflow: Workflow, step: BaseStep, route: Route) -> Iterato
         try:
             _check_operand(test)
             _check_values(test, _tested_shape(workflow, step, route, test))
+            _check_share(workflow, step, test)
         except _Unproducible as problem:
             yield f"when {test.key}: {problem}", "when", test.key
 
@@ -218,6 +220,14 @@ def _check_values(test: Condition, shape: Shape) -> None:
             raise _Unproducible(f"it is never {to_json(value)}{hint}")
 
 
+def _check_share(workflow: Workflow, step: BaseStep, test: Condition) -> None:
+    """`agreement: {lt: 2}` reads like a count of votes, and would send every run along the edge."""
+    source = workflow.steps.get(test.source or step.name)
+    is_share = list(test.fields) == [AGREEMENT] and source and any(use.votes for use in source.model_uses)
+    if is_share and not all(0 <= value <= 1 for value in test.values):
+        raise _Unproducible("it is the share of the votes that agree, from 0 to 1")
+
+
 def _require_earlier(workflow: Workflow, step: BaseStep, name: str) -> None:
     if name not in (earlier := workflow.steps_before(step.name)):
         raise _Unproducible(f"{name!r} is not a step before this one; {suggest(name, sorted(earlier))}")
@@ -228,6 +238,8 @@ def _field_shape(workflow: Workflow, name: str, fields: Sequence[str]) -> Shape:
         if not workflow.shape_after(name, fields[: depth + 1]):
             known = workflow.shape_after(name, fields[:depth]).fields
             hint = suggest(field, known) if known or depth else f"its whole output is called {WHOLE!r}"
+            if field == AGREEMENT and name in workflow.model_steps:
+                hint = "only a step with `votes` has that"
             raise _Unproducible(f"step {name!r} produces no field {field!r}; {hint}")
     return workflow.shape_after(name, fields)
 

@@ -24,6 +24,7 @@ from tierroute.steps.kinds.learned import RouterOutput
 from tierroute.steps.kinds.linear_model import LinearModel
 from tierroute.steps.kinds.model import ModelStep
 from tierroute.steps.outputs.api_schema import UnusableSchema
+from tierroute.steps.outputs.majority import AGREEMENT
 from tierroute.steps.outputs.output_type import WHOLE, shape_of
 from tierroute.steps.tools.sandbox import Sandbox
 from tierroute.steps.tools.tool import Tool
@@ -196,6 +197,8 @@ class Workflow:
     def shape_after(self, name: str, fields: Sequence[str]) -> Shape:
         """The shape of a field of this step's output. It is empty if the step cannot produce that field."""
         step = self.steps[name]
+        if list(fields) == [AGREEMENT] and any(use.votes for use in step.model_uses):
+            return Shape.of({"type": "number"})
         if (review := step.as_reviewer) and means_verdict(fields, shape_of(step.output_type).fields):
             return review.first_ruling.shape.field("verdict")
         if review and list(fields) == [BY_FALLBACK] and BY_FALLBACK not in shape_of(step.output_type).fields:

@@ -35,6 +35,8 @@ def _starved_steps(workflow: Workflow) -> Iterator[str]:
         elif workflow.budget.usd is not None and floor + kept > exact(workflow.budget.usd):
             what = "a call and the review after it reserve" if kept else "a call reserves"
             yield f"{never}: the run's budget is under the {dollars(floor + kept)} that {what}."
+        elif use.votes and (each := floor * use.votes) > ceiling(workflow, [name]):
+            yield f"{name} cannot have its {use.votes} votes open at once: its budget is under their {dollars(each)}."
 
 
 def _kept_for(review: Reviewer, workflow: Workflow, tokens_to_read: int) -> Decimal:
@@ -62,7 +64,8 @@ def _caption(workflow: Workflow, name: str) -> str:
     step = workflow.steps[name]
     chains = ([use.model, *(each.id for each in workflow.stand_ins(step, use.model))] for use in step.model_uses)
     if models := dict.fromkeys(map(" or else ".join, chains)):
-        return _escape(", ".join([step.kind, *models, dollars(ceiling(workflow, [name]))]))
+        votes = [f"votes {use.votes}" for use in step.model_uses[:1] if use.votes]
+        return _escape(", ".join([step.kind, *models, *votes, dollars(ceiling(workflow, [name]))]))
     return " ".join([step.kind, *step.toolbox])
 
 

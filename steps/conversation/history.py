@@ -148,6 +148,13 @@ class Conversation:
     def is_measured_by_another(self) -> bool:
         return self._measured_by not in (None, self.settings["model"])
 
+    def copy(self) -> "Conversation":
+        """The two go on apart."""
+        twin = copy(self)
+        twin.messages = [*self.messages]
+        twin._encodings, twin.counted = Encodings(twin.messages), {}
+        return twin
+
     def for_model(self, model_id: str, model: Model) -> "Conversation":
         """The conversation as it stands, to be sent once to this model. The two share their messages."""
         if self._original:

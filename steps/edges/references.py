@@ -6,6 +6,7 @@ from typing import Any, Final
 from tierroute.schemas.edges import Ref
 from tierroute.schemas.journal import StepFinished
 from tierroute.steps.outcomes import StepFailed
+from tierroute.steps.outputs.majority import AGREEMENT
 from tierroute.steps.outputs.output_type import WHOLE
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.values.conversion import is_gap
@@ -37,10 +38,15 @@ def references_in(template: Any) -> Iterator[Ref]:
 
 
 def field_of(done: StepFinished | None, fields: Sequence[str]) -> Any:
-    """A field of a step's output. A review adds `verdict` and `by_fallback`. One with no fields is called `output`."""
+    """A field of a step's output. One with no fields is called `output`.
+
+    A review adds `verdict` and `by_fallback`, and votes add `agreement`.
+    """
     if done is None or not done.has_output:
         return MISSING
     own_fields = done.output if isinstance(done.output, dict) else ()
+    if done.tally and list(fields) == [AGREEMENT]:
+        return done.tally.agreement
     if done.judgement and means_verdict(fields, own_fields):
         return done.judgement.verdict
     if done.judgement and list(fields) == [BY_FALLBACK] and BY_FALLBACK not in own_fields:

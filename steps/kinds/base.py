@@ -38,6 +38,7 @@ class ModelUse(NamedTuple):
         schema: That of the first request, or `None` for text.
         calls: How many conversations a visit begins with it, or `None` if the step does not say.
         is_guess: Whether the step's code decides `prompt` and `schema`, so that these are only the likeliest.
+        votes: How many of those conversations are the same question, if the step gives the majority's answer.
     """
 
     option: str
@@ -50,6 +51,7 @@ class ModelUse(NamedTuple):
     cache: bool
     calls: float | None = 1
     is_guess: bool = False
+    votes: int | None = None
 
 
 class Reviewer(Protocol):
@@ -60,6 +62,9 @@ class Reviewer(Protocol):
 
     @property
     def model(self) -> str: ...
+
+    @property
+    def votes(self) -> int | None: ...
 
     @property
     def evidence_bytes(self) -> int: ...

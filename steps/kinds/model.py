@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import InstanceOf, NonNegativeInt, PositiveInt
+from pydantic import Field, InstanceOf, NonNegativeInt, PositiveInt
 
-from tierroute.schemas.journal import ConversationOpened, MessageAdded
+from tierroute.schemas.journal import ConversationOpened, MessageAdded, Tally
 from tierroute.schemas.limits import Budget, Permissions
 from tierroute.schemas.messages import Block
 from tierroute.schemas.models import Effort
@@ -23,8 +23,10 @@ from tierroute.steps.loop import briefing
 from tierroute.steps.loop.compaction import Compactor
 from tierroute.steps.loop.transcripts import StepTranscript
 from tierroute.steps.loop.turns import converse
+from tierroute.steps.loop.votes import vote
 from tierroute.steps.outcomes import Done
 from tierroute.steps.outputs.api_schema import UnusableSchema
+from tierroute.steps.outputs.majority import AGREEMENT
 from tierroute.steps.outputs.output_type import OutputType, Written
 from tierroute.steps.permissions.verdicts import Layers, is_hidden
 from tierroute.steps.state.run_state import RunState
@@ -34,6 +36,7 @@ from tierroute.steps.values.shapes import Schema
 
 DEFAULT_MAX_TOKENS = 4096
 DEFAULT_CONTEXT_TOKENS = 100_000
+MAX_VOTES = 25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,7 @@ class ModelStep(BaseStep):
         effort: How hard the model thinks, where it has that setting.
         sees: The steps whose outputs it is shown; by default, all. It always sees the message and the replies.
         cache: Whether to mark the prompt, and a conversation that can go on, for the prompt cache.
+        votes: Ask this many times at once, and give the majority's answer, with an `agreement` that edges can test.
     """
 
     model: str
@@ -65,6 +69,7 @@ class ModelStep(BaseStep):
     sees: Sequence[str] | None = None
     cache: bool = True
     fallback: Sequence[str] | None = None
+    votes: Annotated[int, Field(strict=True, ge=1, le=MAX_VOTES)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,6 +77,17 @@ class ModelStep(BaseStep):
             self.output_type.wire, self.schema_sent  # noqa: B018 (so that a bad schema fails where it is written)
         except UnusableSchema as error:
             raise self.fault(f"output: {error}", "output") from None
+        if self.votes and (problem := self._why_it_cannot_vote()):
+            raise self.fault(f"votes: {problem}", "votes")
+
+    def _why_it_cannot_vote(self) -> str | None:
+        if self.model_calls_tools:
+            return "a loop cannot vote, as each vote would run its tools; vote in a Classify or a Prompt after it"
+        if self.schema_sent is None:
+            return "free text has no majority; give the step a structured `output`"
+        if AGREEMENT in self.output_type.shape.fields:
+            return f"its output has a field {AGREEMENT!r}, which is what edges call the votes'; rename that field"
+        return None
 
     @cached_property
     def output_type(self) -> OutputType:
@@ -98,7 +114,8 @@ class ModelStep(BaseStep):
     @cached_property
     def model_uses(self) -> Sequence[ModelUse]:
         schema = self.schema_sent
-        return [ModelUse("model", self.model, self.prompt, schema, self.effort, self.max_tokens, self.room, self.cache)]
+        use = ModelUse("model", self.model, self.prompt, schema, self.effort, self.max_tokens, self.room, self.cache)
+        return [use._replace(calls=self.votes or 1, votes=self.votes)]
 
     @property
     def own_stand_ins(self) -> Sequence[str] | None:
@@ -109,20 +126,21 @@ class ModelStep(BaseStep):
 
     @property
     def varied_options(self) -> Sequence[str]:
-        return ("model", "effort", "max_tokens", "budget")
+        return ("model", "effort", "max_tokens", "budget", "votes")
 
     def with_only_model(self, model: str) -> Self:
         return replace(self, model=model, fallback=None)
 
     def pins(self) -> dict[str, Any]:
-        return super().pins() | {"model": self.model}
+        return super().pins() | {"model": self.model} | ({"votes": self.votes} if self.votes else {})
 
     def fingerprint_parts(self) -> list[Any]:
-        """Trials that were recorded before steps had `fallback` stay good."""
-        return [part for part in super().fingerprint_parts() if part != ("fallback", None)]
+        """Trials that were recorded before steps had `fallback` and `votes` stay good."""
+        return [part for part in super().fingerprint_parts() if part not in (("fallback", None), ("votes", None))]
 
     async def perform(self, effects: Effects) -> Done:
-        return Done(self.output_type.output(await self._ask_model(effects, self.output_type), self.name))
+        written, tally = await self._ask_model(effects, self.output_type)
+        return Done(self.output_type.output(written, self.name), tally=tally)
 
     def settings(self, answer: OutputType, layers: Layers, instructions: str | None) -> dict[str, Any]:
         """All of a request but its messages and `max_tokens`, in the one shape that every current model accepts."""
@@ -142,7 +160,7 @@ class ModelStep(BaseStep):
         }
         return {key: value for key, value in settings.items() if value}
 
-    async def _ask_model(self, effects: Effects, answer: OutputType) -> Written:
+    async def _ask_model(self, effects: Effects, answer: OutputType) -> tuple[Written, Tally | None]:
         state = effects.state
         if (0, "user") not in state.visit.messages:
             conversation = state.conversations.get(self.name)
@@ -157,10 +175,10 @@ class ModelStep(BaseStep):
                 parts = self._opening(state)
             parts += state.facts.notes(since=state.conversations[self.name].facts_seen)
             effects.record(MessageAdded(turn=0, role="user", parts=parts or [GO_ON]))
-        transcript, compactor = StepTranscript(effects), self._compactor(effects)
-        return await converse(
-            transcript, answer, output_range=self.room, max_repairs=self.max_repairs, compactor=compactor
-        )
+        talk = partial(converse, answer=answer, output_range=self.room, max_repairs=self.max_repairs)
+        if self.votes:
+            return await vote(effects, self.votes, answer, talk)
+        return await talk(StepTranscript(effects), compactor=self._compactor(effects)), None
 
     def _opening(self, state: RunState) -> list[Block | int]:
         return briefing.opening(state, self.sees)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, PositiveInt, create_model, model_validato
 
 from tierroute.schemas.edges import Edge
 from tierroute.schemas.errors import OptionPath
-from tierroute.schemas.journal import StepFinished
+from tierroute.schemas.journal import CallAnswered, StepFinished
 from tierroute.schemas.messages import Block
 from tierroute.schemas.models import Model
 from tierroute.schemas.money import exact_arithmetic
@@ -104,24 +104,28 @@ class Review(ModelStep):
 
     @exact_arithmetic
     def need(self, model: Model, tokens_to_read: int, spent: Spend) -> Spend:
-        """What one call at the floor can take, as far as this step's own budget would let it."""
+        """What one call at the floor can take for each vote, as far as this step's own budget would let it."""
         worst = WorstCase.of(model, with_margin(tokens_to_read) + byte_size([self.prompt, self.first_ruling.wire]))
         own = Account(self.limits, spent, whole_run=False)
-        usd = min(worst.usd(self.room.least), own.usd_left)
-        tokens = min(worst.input_tokens + self.room.least, own.tokens_left)
+        calls = self.votes or 1
+        usd = min(calls * worst.usd(self.room.least), own.usd_left)
+        tokens = min(calls * (worst.input_tokens + self.room.least), own.tokens_left)
         return Spend(usd=max(usd, Decimal(0)), tokens=max(int(tokens), 0))
 
     async def perform(self, effects: Effects) -> Done:
         draft = effects.output_of(self._draft(effects.state))
         may_send_back = effects.state.edges_taken[self.name, 0] < self.max_send_backs
-        ruling, source = await self._ask_model(effects, self.first_ruling if may_send_back else self._last_ruling)
-        by_fallback = bool((reply := effects.state.visit.last_reply) and reply.stand_in)
+        asked_for = self.first_ruling if may_send_back else self._last_ruling
+        (ruling, source), tally = await self._ask_model(effects, asked_for)
+        visit = effects.state.visit
+        replies = [visit.last_reply, *(vote.outcome for vote in visit.side_calls.values())]
+        by_fallback = any(isinstance(reply, CallAnswered) and reply.stand_in for reply in replies)
         judgement = Judgement(step=self.name, verdict=ruling.verdict, feedback=ruling.feedback, by_fallback=by_fallback)
         if ruling.verdict == "sent_back":
-            return Done(draft, passed_on=True, judgement=judgement)
+            return Done(draft, passed_on=True, judgement=judgement, tally=tally)
         upheld = ruling.verdict == "upheld"
         stands = self._adopt(draft) if upheld else Written(ruling.replacement, source["replacement"])
-        return Done(self.output_type.output(stands, self.name), passed_on=upheld, judgement=judgement)
+        return Done(self.output_type.output(stands, self.name), passed_on=upheld, judgement=judgement, tally=tally)
 
     def _opening(self, state: RunState) -> list[Block | int]:
         draft = self._draft(state)

@@ -26,7 +26,8 @@ _OPTIONS_OF_ALL = ("model", "effort", "max_tokens")
 def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
     """A copy of a router with some options changed, as in `{"resolve.model": "haiku"}`.
 
-    A key is `STEP.model`, `STEP.effort`, `STEP.max_tokens` or `STEP.budget.FIELD`, or `budget.FIELD` for the run's.
+    A key is `STEP.model`, `STEP.effort`, `STEP.max_tokens`, `STEP.votes` or `STEP.budget.FIELD`.
+    `budget.FIELD` is the run's.
     `*` is every step with a model, those of subagents too, and `*.model` gives a single-model baseline, which
     has no stand-ins.
     Each option of a step of your own can be changed too, as in `vote.votes`.

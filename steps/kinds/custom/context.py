@@ -147,7 +147,7 @@ class StepCalls:
                 transcript, request.output_type, output_range=request.room, max_repairs=request.max_repairs
             )
         except StepFailed as failure:
-            if not _is_about_the_answer(failure):
+            if not failure.is_about_the_answer:
                 self._effects.stop(failure)
             raise AskError(failure.reason, subtype=failure.subtype) from None
         return answer.value
@@ -213,12 +213,6 @@ class StepCalls:
 
     def _misused(self, problem: str) -> NoReturn:
         self._effects.stop(StepFailed("error_during_execution", problem))
-
-
-def _is_about_the_answer(failure: StepFailed) -> bool:
-    """Only these can be caught. They follow from stored replies, so a replay meets them again."""
-    is_limit = failure.bars_models or failure.agent is not None
-    return not is_limit and failure.subtype not in ("error_api", "error_quota")
 
 
 def _briefing(state: RunState, request: Prompt) -> list[Block]:

@@ -133,6 +133,9 @@ def _answered(entry: journal.AnswerGiven, state: RunState) -> Iterator[Line]:
 
 @_tell.register
 def _step_finished(entry: journal.StepFinished, state: RunState) -> Iterator[Line]:
+    if tally := entry.tally:
+        invalid = f"; {tally.asked - tally.valid} gave no valid answer" * (tally.valid < tally.asked)
+        yield Line("votes", f"agreement {tally.agreement:.3g}: {tally.agreed} of {tally.asked}{invalid}")
     if judgement := entry.judgement:
         yield Line("review", verdict_text(judgement), judgement.feedback)
         if judgement.verdict != "upheld" and (draft := state.latest_draft):

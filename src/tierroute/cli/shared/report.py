@@ -41,6 +41,8 @@ def show_result(result: Result[Any]) -> None:
             say_field("why", f"{edge.step} -> {edge.to}: {edge.why}")
     for error in result.recovered:
         say_field("recovered", f"{error.step}: {error.subtype}: {error.reason}")
+    for step, agreement in result.agreement.items():
+        say_field("agreement", f"{step}: {agreement:.3g}")
     for review in result.reviews:
         say_field("review", f"{verdict_text(review)}: {review.feedback}")
     for write in result.writes:
