@@ -160,6 +160,32 @@ def test_a_run_that_paused_before_there_was_a_fallback_goes_on_with_one(tmp_path
     assert after.workflow.digest == before.workflow.digest
 
 
+def test_a_run_that_is_moved_to_another_model_does_not_stay_with_the_old_ones_fallback(tmp_path, shop):
+    def on(model, *script):
+        return scripted(agent(shop.tools, model=model, fallback=["sonnet"]), *script, store=tmp_path / "runs.db")
+
+    paused = on("haiku", DOWN, DOWN, refunding())[0].run("Help.")
+    result = on("opus", "Done.")[0].resume(paused.run_id, approve=[paused.pending[0].id], switch_model=True)
+    assert answered(result) == [("agent", SONNET, HAIKU), ("agent", OPUS, None)]
+
+
+def test_a_chat_goes_on_through_an_outage(shop):
+    script = [ToolUse("lookup", {"order_id": "A1"}), "One.", "Two.", "Three."]
+    router, sim = scripted(agent(shop.tools, model="opus"), *script, fallback=TO_SONNET)
+    chat = router.thread("c1")
+    turns = [chat.send("First.")]
+    with sim.outage("opus"):
+        turns.append(chat.send("Second."))
+    turns.append(chat.send("Third."))
+
+    assert [(each.unwrap(), answered(each)[0][1]) for each in turns] == [
+        ("One.", OPUS),
+        ("Two.", SONNET),
+        ("Three.", OPUS),
+    ]
+    assert (len(sim.requests[-1].tool_results), sim.rejected) == (1, [])
+
+
 def reviewed_refund(shop, *after, **review):
     steps = [agent(shop.tools, next="review"), Review("review", **review), *after]
     permissions = Permissions(allow=["refund"], hold=["refund"])
