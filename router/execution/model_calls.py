@@ -16,6 +16,7 @@ from tierroute.steps.conversation.history import Conversation
 from tierroute.steps.costs.ceiling import Account, OutputTokenRange, Spend, WorstCase
 from tierroute.steps.outcomes import Halt, StepFailed, WindowFull
 from tierroute.steps.state.records import ModelRequest
+from tierroute.steps.state.run_state import RunState
 
 _CACHE_SECONDS = 300
 
@@ -28,7 +29,7 @@ async def call_for_turn(scope: AgentScope, turn: int, output: OutputTokenRange) 
         return reply
     call = _call(scope, conversation, output)
     call.cache_tail, call.last_answerer = state.visit.step in scope.workflow.cached_steps, last.model if last else None
-    call.cached_by = _warm_stand_in(conversation) if call.stand_ins and call.cache_tail else None
+    call.cached_by = _warm_stand_in(state, conversation) if call.stand_ins and call.cache_tail else None
     call.listen = partial(scope.listener.begin_attempt, state.step_label)
     return await scope.meter.call(call, ledger)
 
@@ -142,10 +143,13 @@ def _call(scope: AgentScope, conversation: Conversation, output: OutputTokenRang
     return ModelCall(conversation, model, output, stand_ins=stand_ins)
 
 
-def _warm_stand_in(conversation: Conversation) -> str | None:
+def _warm_stand_in(state: RunState, conversation: Conversation) -> str | None:
     """Each change of model writes the whole conversation to another cache, so a stand-in keeps it while it is warm."""
     last = conversation.last_measure
-    return last.stand_in if last and time.time() - last.at < _CACHE_SECONDS else None
+    if not (last and last.stand_in and time.time() - last.at < _CACHE_SECONDS):
+        return None
+    has_moved = state.request_of(last).reserved.in_place_of != conversation.settings["model"]
+    return None if has_moved else last.stand_in
 
 
 def _replayed(
