@@ -136,7 +136,9 @@ class Archive:
         def is_old(info: RunInfo | None) -> bool:
             if info is None or self._name not in (None, info.name):  # A fork can have a name that its original lacks.
                 return False
-            return info.thread is None and info.subtype not in OPEN_SUBTYPES and info.updated_at < cutoff
+            # Nothing can go on with a wrapped client's call. One that is under way has a lease, which keeps it.
+            has_ended = info.subtype not in OPEN_SUBTYPES or info.kind == "call"
+            return info.thread is None and has_ended and info.updated_at < cutoff
 
         def is_due(state: RunState) -> bool:
             # Were it forgotten, trying it again would make its writes again.

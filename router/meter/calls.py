@@ -60,6 +60,7 @@ class ModelCall:
         last_answerer: The model that answered this conversation last, if a gateway put it in the place of `model`.
         stand_ins: The models to go on with, in order, if this one is overloaded, out of reach or retired.
         cached_by: The id of a stand-in that has this conversation in its cache, and so is asked first.
+        counts_before_lowering: Whether `max_tokens` may be lowered only once the API has been asked to count.
         in_place_of: Set by the meter on a call to a stand-in: the id of the model that was asked for.
     """
 
@@ -71,6 +72,7 @@ class ModelCall:
     last_answerer: str | None = None
     stand_ins: Sequence[StandIn] = ()
     cached_by: str | None = None
+    counts_before_lowering: bool = False
     in_place_of: str | None = None
 
     @property

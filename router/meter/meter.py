@@ -112,11 +112,12 @@ class Meter:
         if call.conversation.unmeasured_media.blocks:
             return await self._reserve_for_media(call, output, ledger)
         bound = call.conversation.input_bound
+        at_first = OutputTokenRange(output.wanted, output.wanted) if call.counts_before_lowering else output
         try:
-            return await self._reserve_for(bound, call, output, ledger)
+            return await self._reserve_for(bound, call, at_first, ledger)
         except StepFailed:
-            counted = await self.count_tokens(call.conversation)
-            if counted is None or counted >= bound:
+            counted = min(await self.count_tokens(call.conversation) or bound, bound)
+            if counted == bound and at_first == output:
                 raise
         return await self._reserve_for(counted, call, output, ledger)
 

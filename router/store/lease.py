@@ -133,16 +133,29 @@ class HeldLease:
 @asynccontextmanager
 async def holding(store: Store, run_id: str, seconds: float) -> AsyncIterator[HeldLease]:
     """Raises `RunBusyError` if another worker has the run."""
+    held_lease = await hold(store, run_id, seconds)
+    try:
+        yield held_lease
+    finally:
+        await let_go(held_lease)
+
+
+async def hold(store: Store, run_id: str, seconds: float) -> HeldLease:
+    """`holding` for a lease that may outlive its event loop, which closes all its generators when it ends."""
     held_lease = HeldLease(store, Lease(run_id, math.inf if is_in_memory(store) else seconds))
-    heartbeat = _heartbeat(os.getpid())
     try:
         await in_store(store, held_lease.claim)
         if not is_in_memory(store):
-            heartbeat.add(held_lease)
-        yield held_lease
-    finally:
-        heartbeat.discard(held_lease)
-        await in_store(store, held_lease.release)
+            _heartbeat(os.getpid()).add(held_lease)
+    except BaseException:  # A claim goes through even if its caller is cancelled.
+        await let_go(held_lease)
+        raise
+    return held_lease
+
+
+async def let_go(held_lease: HeldLease) -> None:
+    _heartbeat(os.getpid()).discard(held_lease)
+    await in_store(held_lease.store, held_lease.release)
 
 
 class _Heartbeat:

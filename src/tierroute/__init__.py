@@ -46,6 +46,11 @@ if TYPE_CHECKING:
     from tierroute.router.store.sqlite.store import SqliteStore as SqliteStore
     from tierroute.router.temporal.dispatcher import Dispatcher as Dispatcher
     from tierroute.router.workflow.learned_file import LearnedModel as LearnedModel
+    from tierroute.router.wrap.api import spending as spending
+    from tierroute.router.wrap.api import wrap as wrap
+    from tierroute.router.wrap.errors import CallRefusedError as CallRefusedError
+    from tierroute.router.wrap.spending import Spending as Spending
+    from tierroute.router.wrap.spending import metered as metered
     from tierroute.schemas.chats import ChatMessage as ChatMessage
     from tierroute.schemas.edges import Edge as Edge
     from tierroute.schemas.edges import Ref as Ref
@@ -133,6 +138,7 @@ _HOMES = {
     "Budget": "schemas.limits",
     "Calibration": "benchmarks.calibrate.calibration",
     "Call": "steps.kinds.no_model",
+    "CallRefusedError": "router.wrap.errors",
     "Case": "benchmarks.cases.case",
     "Classify": "steps.kinds.model",
     "CompactBoundary": "schemas.events",
@@ -195,6 +201,7 @@ _HOMES = {
     "SavedDesign": "benchmarks.compare.trials.designs",
     "SdkBackend": "router.backend.sdk",
     "SkippedWrite": "schemas.results",
+    "Spending": "router.wrap.spending",
     "SqliteStore": "router.store.sqlite.store",
     "StaleRecordingError": "schemas.errors",
     "Step": "steps.kinds.custom.step",
@@ -231,11 +238,14 @@ _HOMES = {
     "forecast": "benchmarks.forecast.api",
     "gate": "benchmarks.compare.ci_gate",
     "learn": "benchmarks.learn.api",
+    "metered": "router.wrap.spending",
     "read_cases": "benchmarks.cases.reader",
     "saved": "benchmarks.compare.saved",
+    "spending": "router.wrap.api",
     "tool": "steps.tools.tool",
     "tool_paths": "benchmarks.paths.api",
     "variant": "benchmarks.compare.trials.variants",
+    "wrap": "router.wrap.api",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept a misspelt name.

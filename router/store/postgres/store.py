@@ -106,6 +106,8 @@ class PostgresStore:
             raise WorkflowError(f"reconnect_seconds: expected a number over 0, not {reconnect_seconds!r}")
         self._database = _database(url, max_connections=max_connections, reconnect_seconds=reconnect_seconds)
         self._database.upgrade()
+        self.name = self._database.name
+        """Its URL, without the password."""
 
     def close(self) -> None:
         """Close this process's connections. The next use opens them again."""

@@ -16,6 +16,7 @@ from tierroute.cli.shared.report import INTERRUPTED, exit_code_of, report
 from tierroute.cli.shared.stored import F, existing_store, note_needed_flags, stored_options
 from tierroute.cli.shared.terminal import prints_aside, say_aside
 from tierroute.router.lifecycle.archive import Archive
+from tierroute.router.lifecycle.ownership import require_own
 from tierroute.router.readers.files import read_stream
 from tierroute.router.readers.messages import blocks_of_file
 from tierroute.router.router import Router
@@ -90,6 +91,8 @@ class _StoredRun:
 
 
 def _flow_of(header: RunStarted) -> Path:
+    if header.source == "call":
+        require_own(header, None, InputError)
     if not header.launch:
         remedy = "name its workflow file with --flow, or its router, as in --flow app.py:router"
         raise InputError(f"run {header.run_id!r} was started from Python; {remedy}")

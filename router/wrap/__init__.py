@@ -1,0 +1,1 @@
+"""Puts the calls of an app's own SDK client through the meter."""

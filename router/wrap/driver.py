@@ -1,0 +1,101 @@
+"""Runs the meter's async code for a sync or an async caller, and holds it still while the caller reads a stream."""
+
+import asyncio
+import atexit
+import os
+import threading
+import types
+from collections.abc import Coroutine, Generator
+from contextvars import copy_context
+from typing import Any
+
+from tierroute.router.threads import background, detached, on_this_thread
+
+
+class Handover:
+    """Awaiting it gives the app its result early. The coroutine goes on at `Driver.run` or `arun`, when that is due."""
+
+    def __init__(self, result: Any) -> None:
+        self._result = [result]
+
+    def __await__(self) -> Generator["Handover", None, None]:
+        yield self
+
+    def take(self) -> Any:
+        """Nothing here may go on holding it, or nobody would learn that the app has dropped it."""
+        return self._result.pop()
+
+
+class Driver:
+    """A coroutine that may stop at a `Handover`, and be finished later by another thread or task."""
+
+    def __init__(self) -> None:
+        self._work: Coroutine[Any, Any, Any]
+        self._context = copy_context()
+        """Its own, so that what it has set is not seen by the app while it is held."""
+        self._pid = os.getpid()
+        self._loop = background.loop
+        self._is_taken_up = threading.Lock()
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> "Driver":
+        self._work = work
+        return self
+
+    def run(self) -> Any:
+        """Up to its end or its handover, on this thread."""
+        return self._result_of(self._context.run(on_this_thread, self._work))
+
+    @types.coroutine
+    def arun(self) -> Generator[Any, Any, Any]:
+        """As `await` would, but up to its handover."""
+        step: Any = self._work.send
+        value: Any = None
+        while True:
+            try:
+                awaited = self._context.run(step, value)
+            except StopIteration as end:
+                return end.value
+            if isinstance(awaited, Handover):
+                return self._result_of(awaited)
+            try:
+                step, value = self._work.send, (yield awaited)
+            except BaseException as error:
+                step, value = self._work.throw, error
+
+    def finish(self) -> None:
+        if self._take_up():
+            self.run()
+
+    async def afinish(self) -> None:
+        if self._take_up():
+            await self.arun()
+
+    def finish_later(self) -> None:
+        """For the garbage collector, which may interrupt code that holds the very locks that finishing takes."""
+        if self in _held:
+            self._loop.call_soon_threadsafe(self._finish_in_background)
+
+    def _finish_in_background(self) -> "asyncio.Future[None]":
+        return detached(self.afinish())
+
+    def _result_of(self, outcome: Any) -> Any:
+        if not isinstance(outcome, Handover):
+            return outcome
+        _held.add(self)
+        return outcome.take()
+
+    def _take_up(self) -> bool:
+        """Only once, and not in a forked child, whose parent will."""
+        if self not in _held or self._pid != os.getpid() or not self._is_taken_up.acquire(blocking=False):
+            return False
+        _held.remove(self)
+        return True
+
+
+_held: set[Driver] = set()
+
+
+@atexit.register
+def _finish_all() -> None:
+    for driver in list(_held):
+        driver.finish()

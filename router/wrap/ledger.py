@@ -1,0 +1,172 @@
+"""What pays for one call of a wrapped client: the budgets of the client and its blocks, its quotas, and its journal."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from tierroute.router.meter.ledger import Ledger, payer
+from tierroute.router.meter.quotas import Quotas
+from tierroute.router.run.requests import new_run_id
+from tierroute.router.store import Store
+from tierroute.router.store.lease import HeldLease, hold, let_go
+from tierroute.router.wrap.books import LEASE_SECONDS, is_same_store, last_words, listing_of, report_unbooked
+from tierroute.router.wrap.options import WrapSetup
+from tierroute.router.wrap.spending import BLOCK, Labels, Tally
+from tierroute.router.wrap.waiting import Patience, SharedQueue
+from tierroute.schemas import journal
+from tierroute.schemas.journal import CallAnswered, CallFailed, CallReserved
+from tierroute.schemas.limits import Quota
+from tierroute.schemas.results import StepError
+from tierroute.steps.costs.ceiling import Account, WorstCase
+from tierroute.steps.state.records import ModelRequest
+
+Outcome = CallAnswered | CallFailed
+UNNAMED = "call"
+_NO_QUOTAS = Quotas(cast(HeldLease, None), (), None, None)
+_SERVERS_WORDS = re.compile(r"(:| \().*", re.DOTALL)
+
+
+class CallLedger:
+    """One call, with all its attempts. What a router or an outer wrap is already paying into, it leaves out.
+
+    Under a ceiling each reservation is stored before its request is sent. Without one, all is stored at the end.
+    """
+
+    seconds_left = math.inf
+    """The SDK keeps the time."""
+
+    def __init__(self, setup: WrapSetup, timeout: float) -> None:
+        self._setup = setup
+        self._outer = payer()
+        self.labels, self._tallies = self._labels_and_tallies()
+        self._budgeted = [tally for tally in self._tallies if tally.budget]
+        self.has_ceiling = bool(self._budgeted or setup.options.quotas)
+        self._patience = Patience(timeout)
+        self.queue = SharedQueue(self._budgeted, self._patience)
+        self.quotas = _NO_QUOTAS
+        self.store = setup.books.store if setup.books else None
+        self.revise: Callable[[CallReserved, Outcome], Outcome] | None = None
+        """Corrects what an attempt is booked at, where no ceiling had it worked out beforehand."""
+        self._step = self.labels.name or UNNAMED
+        self._is_booked = bool(setup.books and setup.books.is_given and not self._payers_on_store())
+        self._entries: list[journal.Entry] = []
+        self._stored = 0
+        self._open: list[ModelRequest] = []
+        self._lease: HeldLease | None = None
+
+    @property
+    def records(self) -> bool:
+        return self._is_booked and self._setup.options.record
+
+    async def begin(self, request: dict[str, Any] | None) -> None:
+        """`request` is what to record. `end` must follow, even if this raises."""
+        if self.store is None:
+            return
+        run_id = new_run_id()
+        if self._is_booked:
+            self._begin_journal(run_id, request)
+        if self.has_ceiling:
+            self._lease = await hold(self.store, run_id, LEASE_SECONDS)
+            self.quotas = Quotas(self._lease, self._own_quotas(), self.labels.tenant, None, pause=self._patience.pause)
+
+    async def end(self, error: StepError | None, reply: dict[str, Any] | None) -> None:
+        """It raises nothing of the store's: the app has paid for its reply, and open reservations count in full."""
+        try:
+            if self._entries:
+                await self._end_journal(error, reply)
+        finally:
+            if self._lease:
+                await let_go(self._lease)
+
+    def first_to_expire(self) -> Account:
+        raise AssertionError("a wrapped client has no budget of seconds")
+
+    def accounts(self, worst: WorstCase | None = None) -> Sequence[Account]:
+        return [tally.account() for tally in self._budgeted]
+
+    def open(self, reserved: CallReserved) -> None:
+        reserved.step, reserved.key = self._step, UNNAMED
+        self._note(reserved)
+        self._open = [tally.open(reserved) for tally in self._tallies]
+
+    def close(self, reserved: CallReserved, outcome: Outcome) -> None:
+        outcome = self.revise(reserved, outcome) if self.revise else outcome
+        for tally, request in zip(self._tallies, self._open, strict=True):
+            tally.close(request, outcome)
+        if self._is_booked:
+            self._note(replace(outcome, reservation=reserved.position) if self.records else _bare(outcome, reserved))
+
+    async def commit(self) -> None:
+        if self._lease and (fresh := self._entries[self._stored :]):
+            self._stored += len(fresh)
+            await self._lease.append(fresh, listing_of(self._entries))
+
+    def _labels_and_tallies(self) -> tuple[Labels, list[Tally]]:
+        setup, block, outer = self._setup, BLOCK.get(), self._outer
+        if isinstance(outer, CallLedger):
+            return setup.labels.under(outer.labels), [setup.tally]
+        labels = setup.labels.under(block.labels) if block else setup.labels
+        labels = labels.under(Labels(tenant=outer.quotas.tenant)) if outer else labels
+        return labels, [setup.tally, *(block.tallies if block else ())]
+
+    def _payers_on_store(self) -> list[Ledger]:
+        found, outer = [], self._outer
+        while outer and self.store:
+            store: Store | None = outer.store if isinstance(outer, CallLedger) else outer.quotas.lease.store
+            if store and is_same_store(store, self.store):
+                found.append(outer)
+            outer = outer._outer if isinstance(outer, CallLedger) else None
+        return found
+
+    def _own_quotas(self) -> list[Quota]:
+        """Reserved twice, a quota would count the call twice, and the second reservation could wait for the first."""
+        held = {
+            (each.name, each.per, each.per_tenant) for outer in self._payers_on_store() for each in outer.quotas.quotas
+        }
+        return [each for each in self._setup.options.quotas if (each.name, each.per, each.per_tenant) not in held]
+
+    def _begin_journal(self, run_id: str, request: dict[str, Any] | None) -> None:
+        name, tenant, tags = self.labels
+        header = journal.RunStarted(run_id=run_id, workflow_digest="", models={}, first_step=self._step, message=[])
+        header.source, header.name, header.version = "call", name, self._setup.version
+        header.tenant, header.tags, header.at = tenant, dict(tags), time.time()
+        header.message = last_words(request) if request else []
+        self._entries.append(header)
+        self._note(journal.StepStarted())
+        if request:
+            self._note(journal.ConversationOpened(settings=request))
+
+    async def _end_journal(self, error: StepError | None, reply: dict[str, Any] | None) -> None:
+        if error:
+            error = error.model_copy(update={"step": self._step})
+        elif reply and self.records:
+            self._note(journal.StepFinished(has_output=True, output=reply))
+        self._note(journal.RunStopped(error=error))
+        try:
+            if self._lease:
+                await self.commit()
+            elif self._setup.books and not self.has_ceiling:
+                await self._setup.books.add(self._entries, listing_of(self._entries))
+        except Exception as failure:
+            report_unbooked(listing_of(self._entries), failure)
+
+    def _note(self, entry: journal.Entry) -> None:
+        if self._entries:
+            entry.position, entry.at, entry.step, entry.visit = len(self._entries), time.time(), self._step, 1
+            self._entries.append(entry)
+
+
+def without_quotes(reason: str) -> str:
+    """What a server says of a request may quote it, so only our own words before that are kept."""
+    return _SERVERS_WORDS.sub("", reason)
+
+
+def _bare(outcome: Outcome, reserved: CallReserved) -> Outcome:
+    """With nothing of the prompt or the reply."""
+    if isinstance(outcome, CallFailed):
+        return replace(outcome, reservation=reserved.position, reason=without_quotes(outcome.reason))
+    details = outcome.stop_details and {"category": outcome.stop_details.get("category")}
+    return replace(outcome, reservation=reserved.position, content=[], stop_details=details, container=None)
