@@ -30,7 +30,7 @@ from tierroute.schemas.results import Result
 _FILE_NAME = re.compile(r"\S*[/\\]\S*|\S+\.[a-z]\w{1,4}|.*\.(eml|msg|txt|md|pdf|png|jpe?g)", re.IGNORECASE)
 
 
-_ONLY_FOR_ONE = ("message", "text", "run_id")
+_ONLY_FOR_ONE = ("message", "text", "run_id", "thread", "message_id")
 _ONLY_FOR_EACH = ("out", "column", "id_column", "concurrency", "batch_id", "accept_changes")
 
 
@@ -39,6 +39,8 @@ _ONLY_FOR_EACH = ("out", "column", "id_column", "concurrency", "batch_id", "acce
 @click.argument("message", required=False)
 @click.option("--text", help="The message, taken as text even if it looks like a file's name.")
 @click.option("--run-id", metavar="ID", help="Your own id. If the store knows it, that run is returned or continued.")
+@click.option("--thread", metavar="ID", help="Send the message to this chat, which its first message begins.")
+@click.option("--message-id", metavar="ID", help="With --thread: your own id, so that a repeat is answered once.")
 @click.option("--tenant", metavar="NAME", help="Whose runs these are.")
 @tag_option("A label by which runs are found and their costs grouped.")
 @click.option("--each", "file", type=click.Path(path_type=Path), help="Route each row of this CSV, xlsx or JSON Lines.")
@@ -71,6 +73,8 @@ def run(
     message: str | None,
     text: str | None,
     run_id: str | None,
+    thread: str | None,
+    message_id: str | None,
     tenant: str | None,
     tags: dict[str, str],
     file: Path | None,
@@ -99,7 +103,14 @@ def run(
     if run_id is not None:
         with suppress(UnknownRunError):
             require_same_backend(Archive(router.setup.store, tenant).state(run_id), backend)
-    result, exit_code = _route(router, _read(message) if text is None else text, run_id, tenant, tags)
+    content = _read(message) if text is None else text
+    if thread is None:
+        result, exit_code = _route(router, content, run_id, tenant, tags)
+    else:
+        _require_same_backend_in_chat(router, thread, tenant, backend)
+        with prints_aside():
+            result = router.thread(thread, tenant=tenant).send(content, message_id=message_id, tags=tags)
+        exit_code = exit_code_of(result.subtype)
     report(result, simulate=simulate, as_json=as_json)
     say(f"Run {result.run_id} is kept in {shown(store)}", err=True, dim=True)
     sys.exit(exit_code)
@@ -109,6 +120,10 @@ def _require_options_that_fit(context: click.Context) -> None:
     given = {name for name in context.params if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
     if {"message", "text"} <= given:
         raise InputError("give MESSAGE or --text, not both")
+    if {"thread", "run_id"} <= given:
+        raise InputError("give --run-id or --thread, not both; in a chat, your own id goes in --message-id")
+    if "message_id" in given and "thread" not in given:
+        raise InputError("--message-id needs --thread")
     for name in _ONLY_FOR_ONE if "file" in given else _ONLY_FOR_EACH:
         if name in given:
             option = (
@@ -119,6 +134,13 @@ def _require_options_that_fit(context: click.Context) -> None:
             raise InputError(f"give {option} or --each, not both" if "file" in given else f"{option} needs --each")
     if "file" in given and "out" not in given:
         raise InputError("--each needs --out, a .jsonl or .csv file for the results")
+
+
+def _require_same_backend_in_chat(router: Router[Any], thread: str, tenant: str | None, backend: BackendFlags) -> None:
+    """Claude must not be shown a stand-in's answers as its own, nor a stand-in answer a real customer."""
+    turns = router.runs(thread=thread, tenant=tenant)  # With no tenant, these are every tenant's.
+    if latest := next((turn for turn in turns if turn.tenant == tenant), None):
+        require_same_backend(Archive(router.setup.store, tenant).state(latest.run_id), backend, flag="--thread")
 
 
 def _route(

@@ -61,14 +61,14 @@ def backend_for(state: RunState, asked: BackendFlags) -> BackendFlags:
     return asked
 
 
-def require_same_backend(state: RunState, asked: BackendFlags) -> None:
-    """For `run --run-id`, which takes the flags as they are given, where `backend_for` fills them in."""
+def require_same_backend(state: RunState, asked: BackendFlags, *, flag: str = "--run-id") -> None:
+    """For `run`, which takes the flags as they are given, where `backend_for` fills them in."""
     has_base_url = state.header.launch.get("base_url", False)
     was = _name(is_simulated(state) and not has_base_url, has_base_url)
     if was != asked.name:
         how = "live, with neither --simulate nor --base-url" if was == "live" else f"with --{was}"
         run = f"run {state.header.run_id!r}"
-        raise InputError(f"{run} was started {how}; run it that way again, or give another --run-id")
+        raise InputError(f"{run} was started {how}; run it that way again, or give another {flag}")
     backend_for(state, asked)  # One --base-url may have been a simulator's, and the next be Claude's.
 
 

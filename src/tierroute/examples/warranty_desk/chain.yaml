@@ -13,6 +13,7 @@ permissions:
   hold: [issue_refund]  # Only proposed until the last decision stands. With no allow rule, it then needs approval.
 hooks:
   - {event: PreToolUse, matcher: create_claim, fn: guard_claims}
+  - {event: PreToolUse, matcher: escalate_to_human, fn: hand_off_whole_chat}
 
 steps:
   - name: parse

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from textwrap import indent
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -146,7 +147,7 @@ def escalate_to_human(reason: str, message: str, facts: list[dict[str, Any]], de
     return {"hand_off_id": deps.add_hand_off(reason, message, facts)}
 
 
-# The hook and the `function` steps: plain code, which no email can talk round.
+# The hooks and the `function` steps: plain code, which no email can talk round.
 
 MAX_PRICE_USD = 400
 MAX_EARLIER_CLAIMS = 1
@@ -157,11 +158,21 @@ def guard_claims(call: HookInput) -> HookOutput | None:
     if _escalation_stands(call):
         return HookOutput("deny", reason="this case has been escalated, so a person decides on its claim")
     order = _find_order(call.tool_input["order_id"], call.deps)
+    if order and call.history and (claim := _claims(call, order.order_id)):  # A later turn may repeat any write.
+        return HookOutput("deny", reason=f"{order.order_id} already has the claim {claim[-1].claim_id}; give that one")
     if order and order.price_usd > MAX_PRICE_USD:
         return HookOutput("deny", reason=f"{order.order_id} retails at over ${MAX_PRICE_USD}; escalate it")
     if order and order.earlier_claims > MAX_EARLIER_CLAIMS:
         return HookOutput("deny", reason=f"its customer has made {order.earlier_claims} earlier claims; escalate it")
     return None
+
+
+def _claims(ctx: Context, order_id: str | None = None) -> list[Claim]:
+    """Those that were opened, in this turn of a chat or an earlier one, for one order or for all."""
+    opened = [fact for fact in ctx.facts_block if fact.source == "create_claim"]
+    if order_id:
+        opened = [fact for fact in opened if order_id.removeprefix("AO-") in fact.arguments.get("order_id", "")]
+    return [Claim(**fact.values) for fact in opened]
 
 
 def _escalation_stands(ctx: Context) -> bool:
@@ -178,12 +189,26 @@ def _escalates(output: Any) -> bool:
 
 
 def check_claim(ctx: Context) -> None:
-    """Let a decision through only if it names the claim that this run opened, or neither has one."""
+    """A decision must name the latest claim, unless the customer has been told of it, and may not make one up."""
     claim_id, queue = ctx.facts.get("claim_id"), ctx.facts.get("claim_queue")
-    if claim_id is None and ctx.previous.claim_id:
-        raise Reject(f"create_claim has opened no claim {ctx.previous.claim_id}")
-    if claim_id and (ctx.previous.claim_id, ctx.previous.queue) != (claim_id, queue):
+    named = Claim(ctx.previous.claim_id, ctx.previous.queue)
+    answers = " ".join(said["content"] for said in ctx.history if said["role"] == "assistant")
+    if named == Claim(claim_id or "", queue or ""):
+        return
+    if claim_id and claim_id not in answers:
         raise Reject(f"create_claim opened {claim_id} in the {queue} queue, and the decision must say so")
+    if named.claim_id and named not in _claims(ctx):
+        raise Reject(f"create_claim has opened no claim {named.claim_id} in the {named.claim_queue} queue")
+
+
+def hand_off_whole_chat(call: HookInput) -> HookOutput | None:
+    """The last message of a chat may be only "yes, it is", so the person who takes over is given all of them."""
+    if not (call.history or call.replies):
+        return None
+    said = [*call.history, *({"role": "user", "content": text} for text in (call.message, *call.replies))]
+    # Indented, so that nothing a customer writes can pass for the desk's words.
+    turns = (f"{'Customer' if each['role'] == 'user' else 'Desk'}:\n{indent(each['content'], '  ')}" for each in said)
+    return HookOutput(updated_input={**call.tool_input, "message": "\n".join(turns)})
 
 
 def give_up(ctx: Context) -> Decision:
@@ -195,7 +220,8 @@ def give_up(ctx: Context) -> Decision:
 def assemble(ctx: Context) -> Decision:
     """The end of the chain. The reply supplies the wording, and can change neither the queue nor the claim."""
     queue = ctx.outputs["classify"].queue
-    return Decision(action="route", queue=queue, reason=ctx.outputs["reply"], claim_id=ctx.facts.get("claim_id"))
+    claim_id = None if queue == "deny" else ctx.facts.get("claim_id")  # In a chat, it may be another order's.
+    return Decision(action="route", queue=queue, reason=ctx.outputs["reply"], claim_id=claim_id)
 
 
 def open_desk() -> Database:

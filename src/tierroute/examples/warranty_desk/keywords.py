@@ -7,6 +7,7 @@ ALARM = r"swell|swollen|bulg|leak|smok|lawyer|attorney|solicitor|\bcourt\b|\bleg
 PHOTOS = r"photo|picture|\bpics?\b|image"
 DEAD = r"\bdead\b|(not|n't|wont) (turn on|switch on|power|charge)"
 FAULT = r"crack|snap|buzz|hiss|static|rattl|loose|peel|stuck|quiet|silent|no sound|cuts? out|disconnect|drain|distort"
+CALLED_OFF = r"forget|never mind|cancel"
 NEGATION = r"\b(no|not|never|without)\b|n't"
 
 
@@ -22,9 +23,11 @@ class Reading:
     postage_usd: float | None
 
 
-def read(email: str) -> Reading:
-    digits = _find(r"\bAO\W?(\d{5})\b", email)
-    postage = _find(r"\$(\d+(?:\.\d\d)?)", _clause_with("postage", email) or "")
+def read(*messages: str) -> Reading:
+    """Later messages add to the first. They can also put its order id right, and take back a request for postage."""
+    email = "\n".join(messages)
+    digits = _find(r"\bAO\W?(\d{5})\b", "\n".join(reversed(messages)))
+    postage = _postage(*messages)
     return Reading(
         order_id=digits and f"AO-{digits}",
         sender=_find(r"^From:.*?([\w.+-]+@[\w.-]+)", email),
@@ -35,6 +38,16 @@ def read(email: str) -> Reading:
         is_dead=bool(_clause_with(DEAD, email)),
         postage_usd=float(postage) if postage else None,
     )
+
+
+def _postage(first: str = "", *later: str) -> str | None:
+    for message in reversed(later):
+        if clause := _clause_with("postage|refund", message):
+            if _find(f"({NEGATION}|{CALLED_OFF})", clause):
+                return None
+            if amount := _postage(message):
+                return amount
+    return _find(r"\$(\d+(?:\.\d\d)?)", _clause_with("postage", first) or "")
 
 
 def _find(pattern: str, text: str) -> str | None:

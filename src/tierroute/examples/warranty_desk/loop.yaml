@@ -13,6 +13,7 @@ permissions:
   hold: [issue_refund]  # Only proposed until the last decision stands. With no allow rule, it then needs approval.
 hooks:
   - {event: PreToolUse, matcher: create_claim, fn: guard_claims}
+  - {event: PreToolUse, matcher: escalate_to_human, fn: hand_off_whole_chat}
 
 steps:
   - name: triage
@@ -22,7 +23,7 @@ steps:
     prompt: [{file: prompts/policy.md}, {file: prompts/triage.md}]
     output: Draft
     budget: {usd: 0.01}
-    next:  # A clarify matches no edge, so it costs one Haiku call.
+    next:  # A clarify matches no edge, so it costs one Haiku call. In a chat, the answer begins the next turn.
       - {to: resolve, when: {action: route}}
       - {to: review, when: {action: escalate}}
       - {to: give_up, on: error}

@@ -16,6 +16,9 @@ from .keywords import Reading, read
 Json = dict[str, Any]
 
 MARK = "[simulated]"
+NOTE = "<workflow:"
+FACT = r"(?m)^confirmed by the tool \w+(?: for (\{.*?\}))?: (\{.*)"
+EVIDENCE = r"<workflow:evidence>\n(.*)"
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,15 @@ class Case:
     email: Reading
     facts: Json
     order_is_unknown: bool
+    tools_tried: set[str]
+    follows_another: bool
 
 
 def stand_in(request: Request) -> Json | ToolUse | str:
     case = _case_in(request)
     fields = request.schema["properties"] if request.schema else {}
     if request.tools:
-        return _next_call(case, request) or _decide(case) | {"claim_id": case.facts.get("claim_id")}
+        return _next_call(case) or _with_claim(_decide(case), case.facts)
     if "verdict" in fields:
         return _review(case, may_send_back="sent_back" in fields["verdict"]["enum"])
     if "order_id" in fields:
@@ -44,19 +49,48 @@ def stand_in(request: Request) -> Json | ToolUse | str:
 
 
 def _case_in(request: Request) -> Case:
-    email = request.text.partition("<workflow:")[0]
-    notes = dict(re.findall(r"<workflow:(\w+)[^>]*>\n(.*)\n</workflow:", request.text))
-    confirmed = re.findall(
-        r"^confirmed by the tool \w+(?: for \{.*?\})?: (\{.*)", request.text[len(email) :], re.MULTILINE
+    """In a chat, a case is all that the customer has said since the desk last settled one."""
+    messages = request.messages
+    start = max((index for index, message in enumerate(messages) if _said([message])), default=0)
+    settled = [index for index, message in enumerate(messages[:start]) if _settles(message)]
+    email = read(*_said(messages[max(settled, default=0) :]))
+    turn = Request({"messages": messages[start:]})
+    notes = dict(re.findall(r"<workflow:(\w+)[^>]*>\n(.*)\n</workflow:", turn.text))
+    errors = [notes.get("error", ""), notes.get("evidence", ""), *(r.text for r in turn.tool_results if r.is_error)]
+    tried = {result.name for result in turn.tool_results}
+    if '"tool":"issue_refund"' in "".join(re.findall(EVIDENCE, _notes(messages[max(settled, default=0) : start]))):
+        tried.add("issue_refund")  # A person has denied it.
+    is_unknown = any("not_found" in error for error in errors)
+    return Case(email, _facts(request, email.order_id), is_unknown, tried, follows_another=bool(settled))
+
+
+def _facts(request: Request, order_id: str | None) -> Json:
+    """A chat carries its facts over, so those about other orders are left out."""
+    found = [(json.loads(about or "{}"), values) for about, values in re.findall(FACT, _notes(request.messages))]
+    found += [(result.input, result.text) for result in request.tool_results if not result.is_error]
+    relevant = (values for about, values in found if not order_id or order_id[3:] in about.get("order_id", order_id))
+    return {name: value for values in relevant for name, value in json.loads(values).items()}
+
+
+def _texts(message: Json) -> list[str]:
+    content = message["content"]
+    return [content] if isinstance(content, str) else [block["text"] for block in content if block["type"] == "text"]
+
+
+def _said(messages: list[Json]) -> list[str]:
+    """Each of the customer's messages, without the workflow's notes."""
+    own = ([text for text in _texts(each) if not text.startswith(NOTE)] for each in messages if each["role"] == "user")
+    return ["\n".join(texts) for texts in own if texts]
+
+
+def _notes(messages: list[Json]) -> str:
+    return "\n".join(text for message in messages for text in _texts(message) if text.startswith(NOTE))
+
+
+def _settles(message: Json) -> bool:
+    return message["role"] == "assistant" and bool(
+        re.search(r'"action": ?"(route|escalate)"', "".join(_texts(message)))
     )
-    facts = {name: value for values in confirmed for name, value in json.loads(values).items()}
-    errors = [notes.get("error", ""), notes.get("evidence", "")]
-    for result in request.tool_results:
-        if result.is_error:
-            errors.append(result.text)
-        else:
-            facts |= json.loads(result.text)
-    return Case(read(email), facts, order_is_unknown=any("not_found" in error for error in errors))
 
 
 def _decide(case: Case) -> Json:
@@ -65,6 +99,8 @@ def _decide(case: Case) -> Json:
     needed = {"your order id": email.order_id, "photos": email.has_photos, "a description of the fault": email.defect}
     if email.raises_alarm:
         return _draft("escalate", "human", "This may be a safety or legal matter.")
+    if case.follows_another and not (email.order_id or email.defect):
+        return _draft("clarify", "none", "Your case is in hand.", "Is there anything else that we can help with?")
     if missing := [what for what, given in needed.items() if not given]:
         return _draft("clarify", "none", "Some details are missing.", f"Could you send {' and '.join(missing)}?")
     if case.order_is_unknown:
@@ -81,8 +117,12 @@ def _decide_by_order(email: Reading, facts: Json) -> Json:
         return _draft("escalate", "human", f"There have been {facts['earlier_claims']} earlier claims.")
     if not facts["under_warranty"]:
         return _draft("route", "deny", f"The warranty on your {facts['product']} has expired.")
-    queue = "replace" if email.is_dead or facts["days_since_purchase"] <= 30 else "repair"
+    queue = facts.get("claim_queue") or ("replace" if email.is_dead or facts["days_since_purchase"] <= 30 else "repair")
     return _draft("route", queue, f"We will {queue} your {facts['product']} under warranty.")
+
+
+def _with_claim(draft: Json, facts: Json) -> Json:
+    return draft | {"claim_id": facts.get("claim_id") if draft["queue"] in ("repair", "replace") else None}
 
 
 def _first_look(case: Case) -> Json:
@@ -102,17 +142,18 @@ def _review(case: Case, *, may_send_back: bool) -> Json:
     return {"verdict": "replaced", "feedback": feedback, "replacement": own}
 
 
-def _next_call(case: Case, request: Request) -> ToolUse | None:
+def _next_call(case: Case) -> ToolUse | None:
     """The first call that the case needs and that has not been tried."""
     email, queue = case.email, _decide(case)["queue"]
     gets_claim = "order_id" in case.facts and queue in ("repair", "replace")
+    needs_claim = gets_claim and "claim_id" not in case.facts
     calls: list[tuple[object, str, Json]] = [
         (email.order_id, "lookup_order", {"order_id": email.order_id}),
         (case.order_is_unknown and email.sender, "lookup_customer", {"email": email.sender}),
         (gets_claim and email.postage_usd, "issue_refund", {"order_id": email.order_id, "amount": email.postage_usd}),
-        (gets_claim, "create_claim", {"order_id": email.order_id, "queue": queue, "defect": email.defect}),
+        (needs_claim, "create_claim", {"order_id": email.order_id, "queue": queue, "defect": email.defect}),
     ]
-    tried = {result.name for result in request.tool_results}
+    tried = case.tools_tried
     return next((ToolUse(name, arguments) for needed, name, arguments in calls if needed and name not in tried), None)
 
 
