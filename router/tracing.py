@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tierroute.router.backend.telemetry import tracer_for
 from tierroute.schemas.journal import CallAnswered, StepFinished, ToolFinished
+from tierroute.schemas.labels import without_items
 from tierroute.schemas.money import MONEY
 from tierroute.schemas.results import ToolCall
 from tierroute.steps.kinds.base import BaseStep
@@ -46,12 +47,15 @@ class Tracing:
     @contextmanager
     def step(self, step: BaseStep, state: RunState, provider: str) -> Iterator[Callable[[StepFinished], None]]:
         attributes = {"gen_ai.conversation.id": state.header.run_id, "tierroute.step.kind": step.kind}
+        name = without_items(state.step_label)  # Tools group spans by name, so the item is an attribute.
+        if branch := next((each for each in reversed(state.lineage) if each.branch), None):
+            attributes["tierroute.branch"] = branch.prefix[:-1]
         if step.model_uses:
-            agent = {"gen_ai.agent.name": state.step_label, "gen_ai.request.model": step.model_uses[0].model}
+            agent = {"gen_ai.agent.name": name, "gen_ai.request.model": step.model_uses[0].model}
             attributes |= agent | {"gen_ai.provider.name": provider}
         operation, spent = "invoke_agent" if step.model_uses else "step", state.run_spend.usd
         earlier = len(state.attempts)
-        with self._span(operation, state.step_label, attributes) as span:
+        with self._span(operation, name, attributes) as span:
             try:
                 yield lambda finished: _mark_failed(span, finished.error and finished.error.subtype)
             finally:

@@ -47,9 +47,9 @@ class Edge(Spec):
 class Ref(Spec):
     """A value that is looked up when its step runs.
 
-    The path starts with a step's name, `previous`, `facts`, `facts_block`, `message` or `error`, and goes on through
-    fields: `Ref("parse.order_id")`. If it has no value, its step fails, unless it is `optional`: then the argument is
-    left out.
+    The path starts with a step's name, `previous`, `facts`, `facts_block`, `message`, `error` or, within an `Each`,
+    `item`, and goes on through fields: `Ref("parse.order_id")`. If it has no value, its step fails, unless it is
+    `optional`: then the argument is left out.
     """
 
     path: str

@@ -342,13 +342,28 @@ class ToolChecked(_Stamped):
     """The pending id of the approval in which a person last changed its arguments."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class BranchOf:
+    """How a branch belongs to the step that runs it."""
+
+    label: str
+    """What starts the names of its steps, such as `checks/guard` or `extract[3]`."""
+    is_step: bool
+    """Whether it is a single step, whose references reach into the workflow around it."""
+    over: str | None = None
+    """The path of the list that its item is from. With none, it works on its caller's message."""
+
+
 @dataclass(kw_only=True)
 class SubagentStarted(_Stamped):
-    """A call to a subagent begins. The subagent's header follows."""
+    """A call to a subagent begins, or a branch, whose item is then the call's arguments. Its header follows."""
 
     kind: Literal["subagent_started"] = "subagent_started"
     turn: int
     call: ToolCall
+    place: tuple[int, int] | None = None
+    """If it works beside others: the position at which their group began, and its index in the group."""
+    branch: BranchOf | None = None
 
 
 @dataclass(kw_only=True)

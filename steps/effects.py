@@ -5,9 +5,9 @@ from the journal and does not happen twice.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
-from tierroute.schemas.journal import CallAnswered, Entry, StepFinished, ToolFinished
+from tierroute.schemas.journal import BranchOf, CallAnswered, Entry, StepFinished, ToolFinished
 from tierroute.schemas.models import Model
 from tierroute.schemas.results import ToolCall
 from tierroute.steps.conversation.history import Conversation
@@ -17,6 +17,14 @@ from tierroute.steps.outcomes import Output, StepFailed
 from tierroute.steps.permissions.verdicts import Layers
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.user_context import Context
+
+
+class BranchCall(NamedTuple):
+    """One branch to run: its name among the step's, and its item as JSON data if it has one."""
+
+    name: str
+    branch: BranchOf
+    item: Any = None
 
 
 class Effects(Protocol):
@@ -62,6 +70,9 @@ class Effects(Protocol):
 
     async def run_tools(self, turn: int, calls: Sequence[ToolCall]) -> list[ToolFinished]:
         """One result for each call, in order. Raises `Pause` while any of them waits for a person."""
+
+    async def run_branches(self, calls: Sequence[BranchCall], concurrency: int, *, collects_errors: bool) -> Output:
+        """Their outputs as one. Raises `StepFailed`, or `Pause` once each has finished or waits."""
 
     async def run_function(self, fn: Callable[..., Any], argument: Any) -> Any: ...
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tierroute.schemas.journal import StepFinished
 from tierroute.schemas.results import Fact, Judgement, StepError
 from tierroute.steps.conversation.earlier_turns import as_plain_text, messages_for
+from tierroute.steps.conversation.facts import Facts
 from tierroute.steps.outcomes import Output
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.values.json_data import joined_text
@@ -20,6 +21,7 @@ class Context:
     `facts` holds what tools confirmed and the caller gave. `facts_block` has the claims too, and every source.
     `agreement` has that of each output that was voted on, by its step.
     `history` has the `role` and text `content` of a chat's earlier messages, as far as they have not been compacted.
+    `item` is the one that this branch of an `Each` works on.
     """
 
     run_id: str
@@ -34,10 +36,13 @@ class Context:
     reviews: list[Judgement]
     deps: Any
     history: list[dict[str, str]] = field(default_factory=list)
+    item: Any = None
     agreement: dict[str, float] = field(default_factory=dict)
 
 
-def context_of(state: RunState, output_of: Callable[[StepFinished], Output], deps: Any) -> Context:
+def context_of(
+    state: RunState, output_of: Callable[[StepFinished], Output], deps: Any, facts: Facts, item: Any
+) -> Context:
     last_outcome = state.last_outcome
     return Context(
         run_id=state.header.run_id,
@@ -47,10 +52,11 @@ def context_of(state: RunState, output_of: Callable[[StepFinished], Output], dep
         outputs={name: deepcopy(output_of(done).value) for name, done in state.outputs.items()},
         previous=deepcopy(output_of(last_outcome).value) if last_outcome and last_outcome.has_output else None,
         error=state.last_error,
-        facts=deepcopy(state.facts.values),
-        facts_block=state.facts.block,
+        facts=deepcopy(facts.values),
+        facts_block=facts.block,
         reviews=state.reviews,
         deps=deps,
+        item=deepcopy(item),
         agreement=agreement_by_step(state),
         history=as_plain_text(messages_for(state.history) if state.history else state.header.history),
     )
@@ -58,3 +64,17 @@ def context_of(state: RunState, output_of: Callable[[StepFinished], Output], dep
 
 def agreement_by_step(state: RunState) -> dict[str, float]:
     return {name: done.tally.agreement for name, done in state.outputs.items() if done.tally}
+
+
+def continuing(callers: Context, own: Context, *, has_outcome: bool) -> Context:
+    """That of a branch of a `Parallel`, which goes on from where its caller stands."""
+    latest = own if has_outcome else callers
+    return replace(
+        own,
+        replies=[*callers.replies, *own.replies],
+        outputs=callers.outputs | own.outputs,
+        previous=latest.previous,
+        error=latest.error,
+        reviews=[*callers.reviews, *own.reviews],
+        history=callers.history,
+    )

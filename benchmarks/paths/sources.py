@@ -16,6 +16,7 @@ from tierroute.router.store import Store
 from tierroute.router.store.sqlite.store import SqliteStore
 from tierroute.schemas.errors import InputError, UnknownRunError
 from tierroute.schemas.journal import CallAnswered, ConversationOpened, MessageAdded
+from tierroute.schemas.labels import without_items
 from tierroute.schemas.runs import OPEN_SUBTYPES
 from tierroute.schemas.spec import suggest
 from tierroute.steps.state.run_state import RunState
@@ -100,7 +101,7 @@ def _run(state: RunState, step: str | None, loops_seen: Counter[str]) -> CaseCal
     tools: list[str] = []
     has_looped = False
     for entry in state.entries:
-        name = state.agent(entry.agent).prefix + entry.step
+        name = without_items(state.agent(entry.agent).prefix) + entry.step
         is_chosen = not entry.agent if step is None else name == step
         if isinstance(entry, ConversationOpened) and entry.settings.get("tools"):
             loops_seen[name] += 1

@@ -9,6 +9,7 @@ from tierroute.router.run.requests import ResumeRequest
 from tierroute.router.workflow.subagent import AgentNode
 from tierroute.schemas.errors import InputError, ToolError
 from tierroute.schemas.journal import AnswerGiven
+from tierroute.schemas.labels import without_items
 from tierroute.schemas.messages import Answer
 from tierroute.schemas.results import Pending
 from tierroute.steps.state.run_state import RunState
@@ -54,7 +55,7 @@ def _edited(answer: Answer, item: Pending, agents: Sequence[AgentNode]) -> dict[
     arguments: dict[str, Any] = asked | data_of(answer.arguments, f"{item.id}: arguments")
     steps = {agent.prefix + name: step for agent in agents for name, step in agent.workflow.steps.items()}
     try:
-        if item.step in steps and (tool := steps[item.step].toolbox.get(item.call.name)):
+        if (step := steps.get(without_items(item.step))) and (tool := step.toolbox.get(item.call.name)):
             arguments = asked | spelled(dict(answer.arguments), lambda tried: tool.parse(asked | tried))
             tool.parse(arguments)
     except ToolError as error:

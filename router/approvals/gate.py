@@ -193,7 +193,7 @@ class ToolGate:
         scope, call = self._scope, self.check.call
         owner = next(each for each in scope.lineage if any(rules.can_use_tool is callback for rules in each.layers))
         about = {"tool_name": call.name, "tool_use_id": call.id, "tool_input": self.arguments}
-        given = hook_input(owner, event="PreToolUse", step=scope.state.step_label, **about)
+        given = hook_input(owner, scope, event="PreToolUse", **about)
         said = HookAnswer(
             "can_use_tool", 0, *await consult("can_use_tool", callback, given, Budgets(scope).seconds_left, _approval)
         )

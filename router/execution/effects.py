@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from tierroute.router.backend.errors import ApiFailure
+from tierroute.router.execution.branch_calls import BranchCalls
 from tierroute.router.execution.model_calls import call_for_summary, call_for_turn
+from tierroute.router.execution.subagent_calls import Walk
 from tierroute.router.execution.supervisor import Supervisor
 from tierroute.router.execution.tool_calls import Delegate, ToolCalls
 from tierroute.router.run.budgets import Budgets
 from tierroute.router.run.hook_calls import HookCalls
-from tierroute.router.run.journal import fold
+from tierroute.router.run.journal import as_it_was
 from tierroute.router.run.scope import AgentScope
 from tierroute.router.threads import Overdue, call_user_code, within
 from tierroute.router.workflow.data_policy import summary_model
@@ -20,22 +22,24 @@ from tierroute.schemas.models import Model
 from tierroute.schemas.results import ToolCall
 from tierroute.steps.conversation.history import Conversation
 from tierroute.steps.costs.ceiling import Account, OutputTokenRange
+from tierroute.steps.effects import BranchCall
 from tierroute.steps.hooks import HookEvent
 from tierroute.steps.loop.summaries import summary_settings
 from tierroute.steps.outcomes import Output, StepFailed
 from tierroute.steps.permissions.verdicts import Layers
 from tierroute.steps.state.run_state import RunState
-from tierroute.steps.user_context import Context, context_of
+from tierroute.steps.user_context import Context
 from tierroute.steps.values.json_data import sendable
 
 
 class StepEffects:
     """The effects of one visit."""
 
-    def __init__(self, scope: AgentScope, delegate: Delegate) -> None:
+    def __init__(self, scope: AgentScope, delegate: Delegate, walk: Walk) -> None:
         self.state = scope.state
         self._scope = scope
         self._delegate = delegate
+        self._walk = walk
         self._budgets = Budgets(scope)
         self._refolded: RunState | None = None
 
@@ -52,12 +56,11 @@ class StepEffects:
     def state_on_entry(self) -> RunState:
         visit = self.state.visit
         if self._refolded is None and (since := [*visit.tool_results.values(), *visit.subagents.values()]):
-            entries = self.state.entries[: min(entry.position for entry in since)]
-            self._refolded = fold(entries).agent(self.state.header.agent)
+            self._refolded = as_it_was(self.state, min(entry.position for entry in since))
         return self._refolded or self.state
 
     def context(self) -> Context:
-        return context_of(self.state_on_entry(), self.output_of, self._scope.deps)
+        return self._scope.context(self.state_on_entry())
 
     def record(self, entry: Entry) -> None:
         self._scope.record(entry)
@@ -89,11 +92,15 @@ class StepEffects:
     async def run_tools(self, turn: int, calls: Sequence[ToolCall]) -> list[ToolFinished]:
         return await ToolCalls(self._scope, turn, self._delegate).run(calls)
 
+    async def run_branches(self, calls: Sequence[BranchCall], concurrency: int, *, collects_errors: bool) -> Output:
+        return await BranchCalls(self._walk, self._scope, calls, collects_errors=collects_errors).run(concurrency)
+
     async def run_function(self, fn: Callable[..., Any], argument: Any) -> Any:
         account = self._budgets.first_to_expire()
         account.require_time()
         try:
-            value = await within(account.seconds_left, call_user_code(fn, argument))
+            async with self._scope.until_stopped():
+                value = await within(account.seconds_left, call_user_code(fn, argument))
         except Overdue:
             raise account.out_of_time() from None
         self._budgets.first_to_expire().require_time()  # Async code that blocks the loop cannot be stopped on time.

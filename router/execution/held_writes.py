@@ -3,7 +3,7 @@
 from tierroute.router.execution.subagent_calls import scope_within
 from tierroute.router.execution.tool_calls import Delegate, ToolCalls
 from tierroute.router.run.scope import AgentScope
-from tierroute.router.workflow.subagent import Subagent
+from tierroute.router.workflow.subagent import subagents_of
 from tierroute.schemas.errors import ToolError
 from tierroute.schemas.journal import ReleaseStarted, StepFinished
 from tierroute.schemas.results import StepError
@@ -36,9 +36,7 @@ async def _make(root: AgentScope, held: HeldWrite, delegate: Delegate) -> None:
         root.record(ReleaseStarted(proposal=held.notice.position))
     scope = root
     for state in (root.state.agent(agent) for agent, _ in held.visits[1:]):
-        subagent = scope.step.toolbox[state.name]
-        assert isinstance(subagent, Subagent)
-        scope = await scope_within(scope, subagent, state)
+        scope = await scope_within(scope, subagents_of(scope.step)[state.name], state)
     assert held.notice.held is not None
     await ToolCalls(scope, held.notice.turn, delegate).run([held.notice.held])
 

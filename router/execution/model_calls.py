@@ -30,7 +30,7 @@ async def call_for_turn(scope: AgentScope, turn: int, output: OutputTokenRange) 
     call = _call(scope, conversation, output)
     call.cache_tail, call.last_answerer = state.visit.step in scope.workflow.cached_steps, last.model if last else None
     call.cached_by = _warm_stand_in(state, conversation) if call.stand_ins and call.cache_tail else None
-    call.listen = partial(scope.listener.begin_attempt, state.step_label)
+    call.listen = partial(scope.listener.begin_attempt, state)
     return await scope.meter.call(call, ledger)
 
 
@@ -99,6 +99,11 @@ class _JournalLedger(Budgets):
         super().__init__(scope)
         self.quotas, self.queue = scope.quotas, scope.journal.queue
         self._turn, self._for_summary, self._key = turn, for_summary, key
+
+    def accounts(self, worst: WorstCase | None = None) -> Sequence[Account]:
+        if worst:  # Asked before each attempt is reserved, and again after each wait for other calls.
+            self._scope.require_not_stopped()
+        return super().accounts(worst)
 
     def open(self, reserved: CallReserved) -> None:
         reserved.turn, reserved.for_summary, reserved.key = self._turn, self._for_summary, self._key

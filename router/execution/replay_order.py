@@ -114,9 +114,11 @@ class ReplayOrder:
         return self._made[key].is_set()
 
     def _seconds_to_reach(self, entry: Entry) -> float:
+        lineage = {state.header.agent for state in self._state.lineage}
+
         def starts_the_code(each: Entry) -> bool:
             is_own_start = isinstance(each, StepStarted) and each.agent == entry.agent
-            return is_own_start or isinstance(each, RunResumed | WorkerLost)
+            return is_own_start or (isinstance(each, RunResumed | WorkerLost) and each.agent in lineage)
 
         start = next(filter(starts_the_code, reversed(self._state.entries[: entry.position])))
         return entry.at - start.at

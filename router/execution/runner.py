@@ -30,8 +30,8 @@ class GraphRunner:
         self._state = scope.state
         self._workflow = scope.workflow
         self._view = scope.view
-        self._delegate = partial(delegate, lambda subagent: GraphRunner(subagent)._walk(), scope)
-        self._effects = StepEffects(scope, self._delegate)
+        self._delegate = partial(delegate, self._walk_of, scope)
+        self._effects = StepEffects(scope, self._delegate, self._walk_of)
 
     async def drive(self) -> None:
         """Go on until the run ends or pauses. Even after a cancellation, the journal says how it stopped."""
@@ -49,6 +49,10 @@ class GraphRunner:
             finally:
                 await scope.journal.commit()
         scope.listener.withdraw_unless(self._view.last_words())
+
+    @staticmethod
+    async def _walk_of(subagent: AgentScope) -> RunStopped:
+        return await GraphRunner(subagent)._walk()
 
     async def _walk(self) -> RunStopped:
         while self._state.next_step is not None:
@@ -88,6 +92,7 @@ class GraphRunner:
     async def _visit(self, step: BaseStep) -> StepFinished:
         scope, state = self._scope, self._state
         if is_new := not state.visit_is_open:
+            scope.require_not_stopped()
             number = state.path.count(step.name) + 1
             scope.record(StepStarted(step=step.name, visit=number, pins=self._workflow.pins[step.name]))
         elif state.pins[step.name].get("model") != self._workflow.pins[step.name].get("model"):
@@ -105,7 +110,7 @@ class GraphRunner:
                 await compact_history(self._scope, self._effects)
             if is_new:
                 await self._effects.notify("StepStart")
-            return self._finished(step, await step.perform(StepEffects(self._scope, self._delegate)))
+            return self._finished(step, await step.perform(StepEffects(self._scope, self._delegate, self._walk_of)))
         except StepFailed as failure:
             if failure.agent not in (None, self._state.header.agent):
                 raise

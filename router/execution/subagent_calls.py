@@ -4,11 +4,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from tierroute.router.execution.items import item_of
+from tierroute.router.execution.side_by_side import Seat
 from tierroute.router.readers.messages import blocks_of
 from tierroute.router.run.budgets import budget_given_after
 from tierroute.router.run.hook_calls import HookCalls
 from tierroute.router.run.scope import AgentScope
 from tierroute.router.threads import call_user_code
+from tierroute.router.workflow.graph import Branch
 from tierroute.router.workflow.subagent import Subagent
 from tierroute.schemas.errors import InputError, ToolError, describe
 from tierroute.schemas.journal import CallAnswered, RunResumed, RunStopped, SubagentStarted
@@ -18,12 +21,12 @@ from tierroute.steps.state.records import ModelRequest
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.values.conversion import to_data_with_gaps
 
+Walk = Callable[[AgentScope], Awaitable[RunStopped]]
 
-async def delegate(
-    walk: Callable[[AgentScope], Awaitable[RunStopped]], caller: AgentScope, tool: Subagent, turn: int, call: ToolCall
-) -> Any:
+
+async def delegate(walk: Walk, caller: AgentScope, tool: Subagent, turn: int, call: ToolCall, seat: Seat | None) -> Any:
     """Its output as JSON data. Raises `ToolError` if it fails, and lets its `Pause` through to the caller."""
-    scope = await scope_within(caller, tool, await _state(caller, tool, turn, call))
+    scope = await scope_within(caller, tool, await _state(caller, tool, turn, call, seat), seat)
     if scope.state.stopped and can_go_on(scope.state.stopped.error):
         scope.record(RunResumed())
     elif _has_overshot(scope.state):
@@ -35,56 +38,72 @@ async def delegate(
     return to_data_with_gaps(scope.view.final_output())
 
 
-async def scope_within(caller: AgentScope, tool: Subagent, state: RunState) -> AgentScope:
+async def scope_within(
+    caller: AgentScope, tool: Subagent | Branch, state: RunState, seat: Seat | None = None
+) -> AgentScope:
     return replace(
         caller,
         workflow=tool.workflow,
-        deps=await _deps(caller, tool),
+        deps=await _deps(caller, tool, state),
         state=state,
         backend=tool.backend or caller.backend,
-        retries=tool.retries,
+        retries=caller.retries if tool.retries is None else tool.retries,
         caller=caller,
+        stop_signal=seat.signal if seat else caller.stop_signal,
+        item=item_of(state, caller),
     )
 
 
-async def _deps(caller: AgentScope, tool: Subagent) -> Any:
+async def _deps(caller: AgentScope, tool: Subagent | Branch, state: RunState) -> Any:
     if caller.deps is not None or tool.make_deps is None:
         return caller.deps
     try:
         return await call_user_code(tool.make_deps)
     except Exception as error:
-        raise ToolError(f"{tool.name} could not make its deps: {describe(error)}") from error
+        name = state.branch.label if state.branch else state.name
+        raise ToolError(f"{name} could not make its deps: {describe(error)}") from error
 
 
-async def _state(caller: AgentScope, tool: Subagent, turn: int, call: ToolCall) -> RunState:
+async def _state(caller: AgentScope, tool: Subagent, turn: int, call: ToolCall, seat: Seat | None) -> RunState:
     if started := caller.state.visit.subagents.get((turn, call.id)):
         return caller.state.agent(started.position)
     try:
         header = tool.workflow.header(caller.state.header.run_id, blocks_of(call.arguments["task"], "task"))
     except InputError as error:
         raise ToolError(str(error)) from None
-    caller.record(started := SubagentStarted(turn=turn, call=call))
+    caller.record(started := SubagentStarted(turn=turn, call=call, place=seat.place if seat else None))
     caller.journal.begin_agent(header, started)
     await HookCalls(caller, "SubagentStart", tool.name).run(call.id, tool_input=call.arguments)
     return caller.state.agent(started.position)
 
 
-async def _tell_of_stop(caller: AgentScope, scope: AgentScope, call: ToolCall) -> None:
+async def tell_own_stop(scope: AgentScope) -> None:
     if own := HookCalls(scope, "Stop", callers=False):
         await own.run(result=scope.view.result())
+
+
+async def _tell_of_stop(caller: AgentScope, scope: AgentScope, call: ToolCall) -> None:
+    await tell_own_stop(scope)
     if callers := HookCalls(caller, "SubagentStop", call.name):
         await callers.run(call.id, tool_input=call.arguments, result=scope.view.result())
 
 
-def _pass_on_failure(state: RunState, name: str) -> None:
-    """The caller's model is told of an ordinary failure. What stops any run, or is worth a retry, stops its step."""
+def fatal_failure(state: RunState, name: str) -> StepFailed | None:
+    """What stops any run, or is worth a retry, stops the caller's step."""
     assert state.stopped is not None
     error = state.stopped.error
     if (cause := state.barred_by or error) and (cause.subtype == "error_refusal" or _has_overshot(state)):
-        raise StepFailed(cause.subtype, f"in {name}: {cause.reason}", bars_models=True)
+        return StepFailed(cause.subtype, f"in {name}: {cause.reason}", bars_models=True)
     if error and can_go_on(error):
-        raise StepFailed(error.subtype, f"in {name}: {error.reason}", cause=error.cause, retryable=error.retryable)
-    if error:
+        return StepFailed(error.subtype, f"in {name}: {error.reason}", cause=error.cause, retryable=error.retryable)
+    return None
+
+
+def _pass_on_failure(state: RunState, name: str) -> None:
+    """The caller's model is told of an ordinary failure."""
+    if fatal := fatal_failure(state, name):
+        raise fatal
+    if error := state.stopped and state.stopped.error:
         dropped = "; the calls that it had held were dropped" if state.proposals else ""
         raise ToolError(f"{name} ended with {error.subtype}: {error.reason}{dropped}")
 

@@ -12,14 +12,22 @@ from tierroute.steps.outcomes import Halt, Pause, StepFailed
 from tierroute.steps.state.proposals import notice_for
 from tierroute.steps.state.records import WriteRecord
 from tierroute.steps.tools.past_writes import known_writes, repeat_notice, repeated_write
+from tierroute.steps.values.branch_order import are_side_by_side
 from tierroute.steps.values.json_data import digest, to_json
 
 
 async def write_once(write: Invocation, sent: ToolCall) -> ToolFinished:
     """Its result, or a notice that it is held or was made before. Raises `Pause` for an approval or a doubt."""
+    # The checks too, so that each finds what the write before it left, and none takes a write in flight for a doubt.
+    async with write.scope.journal.writing:
+        return await _write_once(write, sent)
+
+
+async def _write_once(write: Invocation, sent: ToolCall) -> ToolFinished:
     state, gate = write.scope.state, write.gate
     if unfinished := state.visit.writes.get((write.turn, sent.id)):
         return await _continue(write, unfinished)
+    write.scope.require_not_stopped()
     # The arguments as sent count as well, since what a validator or a hook makes of them can differ each time.
     fingerprints = [digest(sent.name, sent.arguments, "as sent"), *gate.fingerprints]
     if notice := _skip_if_repeated(write, fingerprints):  # Then nobody need be asked.
@@ -56,6 +64,8 @@ async def _start(write: Invocation, fingerprints: list[str], key: str) -> ToolFi
         raise Pause(doubts)
     # That a second try had no effect says nothing of the first, so the same call must not get a new key later.
     is_second_try = tool.idempotent and any(each.started.key == key for each in known_writes(scope.state))
+    if not is_second_try:
+        scope.require_not_stopped()
     scope.record(
         WriteStarted(turn=write.turn, call=write.call, fingerprints=fingerprints, key=key, idempotent=tool.idempotent)
     )
@@ -71,9 +81,10 @@ async def _start(write: Invocation, fingerprints: list[str], key: str) -> ToolFi
 
 
 def _hold(write: Invocation, sent: ToolCall, fingerprints: list[str]) -> ToolFinished:
-    root = write.scope.state.root
-    is_held = any({*fingerprints} & {*held.notice.fingerprints} for held in root.held)
-    notice = notice_for(len(root.proposals) + 1, is_duplicate=is_held and not write.tool.repeatable)
+    """What siblings hold is left out, so that the notice does not depend on which of them was quicker."""
+    known = write.scope.state.root.proposals.seen_from(write.scope.state.place)
+    is_held = any({*fingerprints} & {*held.notice.fingerprints} for held in known if held.status == "held")
+    notice = notice_for(len(known) + 1, is_duplicate=is_held and not write.tool.repeatable)
     entry = replace(_notice(write, notice), notes=write.gate.check.notes, held=sent, fingerprints=fingerprints)
     write.scope.record(entry)
     return entry
@@ -91,12 +102,14 @@ def _skip_if_repeated(write: Invocation, fingerprints: list[str]) -> ToolFinishe
         raise MayRepeat("not run again, as an earlier call with these arguments may have taken effect")
     if finished.error:
         raise MayRepeat(f"not run again, as it may have taken effect before: {result_data(finished)['message']}")
+    is_relatives = earlier.started.key in state.root.relatives_writes
+    is_news = is_relatives or are_side_by_side(state.agent(earlier.started.agent).place, state.place)
     entry = replace(
         _notice(write, repeat_notice(finished)),
         is_notice=True,
         whole=result_data(finished),
         notes=finished.notes,
-        facts=finished.facts if earlier.started.key in state.root.relatives_writes else {},
+        facts=finished.facts if is_news else {},
         repeats=earlier.started.key,
     )
     write.scope.record(entry)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tierroute.router.workflow.graph import Workflow
-from tierroute.router.workflow.subagent import Subagent
+from tierroute.router.workflow.subagent import subagents_of
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.journal import CallAnswered, ModelSwitched
 from tierroute.steps.state.run_state import RunState
@@ -104,6 +104,6 @@ def _open_agents(workflow: Workflow, state: RunState) -> Iterator[tuple[Workflow
     unanswered = {started.position for key, started in calls if key not in state.visit.tool_results}
     for step_name, subagent in state.subagents:
         step = workflow.steps.get(step_name)
-        tool = step.toolbox.get(subagent.name) if step else None
-        if isinstance(tool, Subagent) and (subagent.header.agent in unanswered or subagent.held):
+        tool = subagents_of(step).get(subagent.name) if step else None
+        if tool and (subagent.header.agent in unanswered or subagent.held):
             yield from _open_agents(tool.workflow, subagent)

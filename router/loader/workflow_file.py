@@ -27,6 +27,7 @@ from tierroute.schemas.models import Model, Prices
 from tierroute.schemas.spec import suggest
 from tierroute.steps.hooks import Hook
 from tierroute.steps.kinds.base import BaseStep
+from tierroute.steps.kinds.branching import Each, Parallel
 from tierroute.steps.kinds.learned import Learned
 from tierroute.steps.kinds.model import Classify, Loop, Prompt
 from tierroute.steps.kinds.no_model import Ask, Call, Function
@@ -37,7 +38,7 @@ from tierroute.steps.tools.tool import Tool
 T = TypeVar("T")
 
 KINDS: dict[str, type[BaseStep]] = {
-    kind.kind: kind for kind in (Classify, Loop, Review, Prompt, Call, Function, Ask, Learned)
+    kind.kind: kind for kind in (Classify, Loop, Review, Prompt, Call, Function, Ask, Learned, Parallel, Each)
 }
 _ROUTER_OPTIONS = (
     "name",
@@ -97,6 +98,9 @@ class WorkflowFile(Generic[RouterT]):
             "tool": self._tool,
             "arguments": _with_references,
             "question": _with_references,
+            "over": _with_references,
+            "branches": self._branches,
+            "run": self._branch,
             **dict.fromkeys(("fn", "make_deps", "can_use_tool"), self._named),
         }
         with self._located():
@@ -240,14 +244,28 @@ class WorkflowFile(Generic[RouterT]):
         _check_keys(
             data, ("subagent", "name", "description", "max_result_bytes"), ("subagent", "name", "description"), at
         )
-        path = self._beside(data["subagent"])
-        if not path.is_file() or path.resolve() in self._lineage:
-            problem = "would be its own subagent" if path.is_file() else "is no file"
-            raise WorkflowError(f"subagent: {path} {problem}", option=(*at, "subagent"))
-        self._subagents.append(WorkflowFile(path, self._router, self._lineage))
-        router = self._subagents[-1].build()
+        router = self._router_in(data, "subagent", at)
         with _at(at):
             return router.as_tool(**{key: value for key, value in data.items() if key != "subagent"})
+
+    def _branches(self, data: Any, at: OptionPath) -> dict[str, Any]:
+        _check_keys(data, data if isinstance(data, dict) else ["NAME: STEP"], (), at)
+        return {name: self._branch(branch, (*at, name)) for name, branch in data.items()}
+
+    def _branch(self, data: Any, at: OptionPath) -> BaseStep | RouterT:
+        """`{workflow: FILE}`, or a step, which is named after its key unless it has a name."""
+        if isinstance(data, dict) and "workflow" in data and "kind" not in data:
+            _check_keys(data, ["workflow"], ["workflow"], at)
+            return self._router_in(data, "workflow", at)
+        return self._step({"name": at[-1]} | data if isinstance(data, dict) else data, at)
+
+    def _router_in(self, data: dict[str, Any], key: str, at: OptionPath) -> RouterT:
+        path = self._beside(data[key])
+        if not path.is_file() or path.resolve() in self._lineage:
+            problem = "would be its own subagent" if path.is_file() else "is no file"
+            raise WorkflowError(f"{key}: {path} {problem}", option=(*at, key))
+        self._subagents.append(WorkflowFile(path, self._router, self._lineage))
+        return self._subagents[-1].build()
 
     def _sandbox(self, data: Any, at: OptionPath) -> Sandbox:
         _check_keys(data, ("make_deps", "writes", "tools"), (), at)

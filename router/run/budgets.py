@@ -27,8 +27,8 @@ class Budgets:
 
         Given the call that is to be made, they keep back what the reviews after it will need.
         """
-        passed = self._scope.state.unrecorded_seconds(time.time())
-        return [account for scope in self._scope.lineage for account in self._accounts_of(scope, passed, worst)]
+        now = time.time()
+        return [account for scope in self._scope.lineage for account in self._accounts_of(scope, now, worst)]
 
     def first_to_expire(self) -> Account:
         return min(self.accounts(), key=lambda account: account.seconds_left)
@@ -36,24 +36,25 @@ class Budgets:
     @property
     def seconds_left(self) -> float:
         """That of `first_to_expire`. It is asked for several times a turn, so it builds no accounts."""
-        left = math.inf
+        left, now = math.inf, time.time()
         for scope in self._scope.lineage:
             state, (run, step) = scope.state, _as_resumed(scope)
+            passed = state.unrecorded_seconds(now)
             if run.seconds and not state.barred_by:
-                left = min(left, run.seconds - state.run_spend.seconds)
+                left = min(left, run.seconds - state.run_spend.seconds - passed)
             if step.seconds:
-                left = min(left, step.seconds - state.step_spend[state.visit.step].seconds)
-        return left - self._scope.state.unrecorded_seconds(time.time())
+                left = min(left, step.seconds - state.step_spend[state.visit.step].seconds - passed)
+        return left
 
-    def _accounts_of(self, scope: AgentScope, passed: float, worst: WorstCase | None) -> list[Account]:
+    def _accounts_of(self, scope: AgentScope, now: float, worst: WorstCase | None) -> list[Account]:
         state, step, agent = scope.state, scope.step, scope.state.header.agent
-        run_budget, step_budget = _as_resumed(scope)
+        (run_budget, step_budget), passed = _as_resumed(scope), state.unrecorded_seconds(now)
         run = Account(run_budget, state.run_spend.after(passed), whole_run=True, agent=agent)
         own = Account(step_budget, state.step_spend[step.name].after(passed), whole_run=False, agent=agent)
         if scope is not self._scope:
             own = own._replace(owner=f"the calling step {state.step_label}'s")
         if scope.caller:
-            run = run._replace(owner="the subagent's")
+            run = run._replace(owner="the branch's" if state.branch else "the subagent's")
         if state.barred_by:  # A hand-off must be able to run after the run's budget is spent.
             return [own]
         return [_less_reviews(run, scope, worst, is_drafting=scope is self._scope) if worst else run, own]
@@ -86,7 +87,7 @@ def _less_reviews(run: Account, scope: AgentScope, worst: WorstCase, *, is_draft
         return run
     conversation = state.conversations.get(state.visit.step)
     read_by_caller = conversation.input_bound if conversation else byte_size(state.message_text)
-    read = worst.input_tokens if is_drafting else read_by_caller
+    read = worst.input_tokens if is_drafting else read_by_caller + state.visit.branch_bytes
     unread = state.evidence_bytes.total() - state.evidence_bytes[state.visit.step]
     needs, per_token = [], []
     for review in reviews:  # Each at its dearest model, so that a stand-in can afford what the first could.

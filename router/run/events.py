@@ -10,9 +10,11 @@ from tierroute.router.backend.protocol import OnText
 from tierroute.router.threads import uninterrupted, wait_for
 from tierroute.schemas import events, journal
 from tierroute.schemas.events import Event
+from tierroute.schemas.labels import without_items
 from tierroute.schemas.results import StepError, ToolCall
 from tierroute.steps.conversation.tool_content import shown_data
 from tierroute.steps.state.run_state import RunState
+from tierroute.steps.values.branch_order import Place, are_side_by_side
 
 Emit = Callable[[Event], None]
 
@@ -23,13 +25,14 @@ class Listener:
     Keeps one rule: the text that was streamed since the last withdrawal is the answer, or on its way to be it.
 
     That is the text of `streamed_steps`. Any other step in `text_from` keeps its text once it has finished.
+    Agents that work side by side withdraw none of each other's.
     """
 
     def __init__(self, emit: Emit | None, streamed_steps: Collection[str], text_from: Collection[str]) -> None:
         self._emit = emit
         self._streamed_steps = streamed_steps
         self._text_from = text_from
-        self._shown: list[events.TextDelta] = []
+        self._shown: dict[Place, list[events.TextDelta]] = {}
 
     def step_entered(self, state: RunState) -> None:
         if self._emit:
@@ -44,32 +47,34 @@ class Listener:
             return
         match entry:
             case journal.CallFailed() | journal.StepFinished(error=StepError()):
-                self.withdraw_unless(None)  # At once, since a retry's wait or a hand-off can take long.
-            case journal.StepFinished() if self._is_aside_of(state.step_label):
-                self._shown = []
+                self.withdraw_unless(None, state.place)  # At once, since a retry's wait or a hand-off can take long.
+            case journal.StepFinished() if self._is_aside_of(state):
+                del self._shown[state.place]
         if event := _event_for(entry, state):
             self._emit(event)
 
-    def begin_attempt(self, step: str) -> OnText | None:
+    def begin_attempt(self, state: RunState) -> OnText | None:
         """Where the attempt's text goes. With nobody listening to it, the call is not streamed."""
-        self.withdraw_unless(None)
-        emit = self._emit
-        if emit is None or step not in self._text_from:
+        if (emit := self._emit) is None:
+            return None
+        self.withdraw_unless(None, state.place)
+        if without_items(step := state.step_label) not in self._text_from:
             return None
 
         def show(text: str) -> None:
-            self._shown.append(events.TextDelta(step=step, text=text))
-            emit(self._shown[-1])
+            self._shown.setdefault(state.place, []).append(delta := events.TextDelta(step=step, text=text))
+            emit(delta)
 
         return show
 
-    def withdraw_unless(self, answer: object) -> None:
-        if self._emit and self._shown and answer != "".join(delta.text for delta in self._shown):
-            self._emit(events.TextWithdrawn(step=self._shown[0].step))
-            self._shown = []
+    def withdraw_unless(self, answer: object, by: Place = ()) -> None:
+        for place, shown in list(self._shown.items()):
+            if self._emit and not are_side_by_side(place, by) and answer != "".join(delta.text for delta in shown):
+                self._emit(events.TextWithdrawn(step=self._shown.pop(place)[0].step))
 
-    def _is_aside_of(self, step: str) -> bool:
-        return bool(self._shown) and self._shown[0].step == step and step not in self._streamed_steps
+    def _is_aside_of(self, state: RunState) -> bool:
+        shown, step = self._shown.get(state.place), state.step_label
+        return bool(shown and shown[0].step == step and step not in self._streamed_steps)
 
 
 def _event_for(entry: journal.Entry, state: RunState) -> Event | None:

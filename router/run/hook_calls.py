@@ -99,12 +99,12 @@ class HookCalls:
 
     def _input(self, placed: _Placed, call_id: str | None, about: dict[str, Any]) -> HookInput:
         tool = {"tool_name": self._tool_name, "tool_use_id": call_id} if self._tool_name else {}
-        return hook_input(placed.owner, event=self._event, step=self._scope.state.step_label, **tool, **about)
+        return hook_input(placed.owner, self._scope, event=self._event, **tool, **about)
 
 
-def hook_input(owner: AgentScope, **about: Any) -> HookInput:
+def hook_input(owner: AgentScope, source: AgentScope, **about: Any) -> HookInput:
     """A hook sees the run of the router that it belongs to, even when the event is a subagent's."""
-    return HookInput(**(vars(owner.context()) | deepcopy(about)))
+    return HookInput(**(vars(owner.context(about=source)) | deepcopy(about)), step=source.state.step_label)
 
 
 def entry_for(said: HookAnswer, event: str, call_id: str | None) -> HookRan:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import cache
 
 from tierroute.router.meter.ledger import Queue
 from tierroute.router.run.spend import spend_of
@@ -12,6 +13,7 @@ from tierroute.schemas.journal import CallFailed, Entry, RunStarted, RunStopped,
 from tierroute.schemas.results import StepError
 from tierroute.schemas.runs import RunInfo
 from tierroute.steps.state.run_state import RunState
+from tierroute.steps.values.branch_order import are_side_by_side
 
 
 def fold(entries: Sequence[Entry]) -> RunState:
@@ -21,6 +23,18 @@ def fold(entries: Sequence[Entry]) -> RunState:
     for entry in rest:
         state.apply(entry)
     return state
+
+
+def as_it_was(agent: RunState, position: int) -> RunState:
+    """An agent's state before this entry. Its siblings have no part in that, and may be a thousand."""
+    is_sibling = cache(lambda other: are_side_by_side(agent.agent(other).place, agent.place))
+    state = RunState(agent.root.header)
+    for entry in agent.entries[1:position]:
+        if is_sibling(entry.agent):
+            state.entries.append(entry)
+        else:
+            state.apply(entry)
+    return state.agent(agent.header.agent)
 
 
 def record(entry: Entry, agent: RunState) -> None:
@@ -44,6 +58,8 @@ class Journal:
         self.held_lease = held_lease
         self.state = state
         self.queue = Queue()
+        self.writing = asyncio.Lock()
+        """Held for each call of a tool that writes, since those go one at a time across the whole run."""
         self._stored = stored
         self._appending = asyncio.Lock()
 

@@ -17,6 +17,8 @@ from tierroute.steps.state.proposals import HeldWrite
 from tierroute.steps.state.records import ModelRequest, WriteRecord
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.user_context import agreement_by_step
+from tierroute.steps.values.conversion import to_data_with_gaps
+from tierroute.steps.values.json_data import to_json
 
 
 class RunView:
@@ -27,6 +29,7 @@ class RunView:
         self.workflow = workflow
         self._state = state
         self._outputs: dict[tuple[str, int], Output] = {}
+        self._branches: dict[int, RunView] = {}
 
     def remember(self, finished: StepFinished, output: Output) -> None:
         """Keep the very value that a step made. Only a resumed run has to rebuild it from JSON."""
@@ -35,12 +38,39 @@ class RunView:
     def output_of(self, finished: StepFinished) -> Output:
         if (held := self._held_as(finished)) and held.outcome:
             return Output(deepcopy(result_data(held.outcome)), result_data(held.outcome))
-        if (finished.step, finished.visit) not in self._outputs:
+        # A release can change a branch's output, which was the notice of a held write.
+        is_known = (finished.step, finished.visit) in self._outputs
+        if (not is_known or self._state.root.releasing) and (joined := self._joined_as(finished)):
+            self.remember(finished, joined)
+        elif not is_known:
             output = Output(
                 self._restore(finished), finished.output, finished.typed_by, finished.source, finished.shown
             )
             self.remember(finished, output)
         return self._outputs[finished.step, finished.visit]
+
+    def of_branch(self, branch: RunState) -> "RunView":
+        """Raises `KeyError` if the workflow no longer has that branch."""
+        assert self.workflow is not None
+        if (agent := branch.header.agent) not in self._branches:
+            built = self.workflow.branches[self._state.entries[agent].step][branch.name]
+            self._branches[agent] = RunView(built.workflow, branch)
+        return self._branches[agent]
+
+    def joined(self, step: str, visit: int) -> Output:
+        """The outputs of one visit's branches: a list if they are those of items, and otherwise a dict."""
+        started = ((self._state.entries[each.header.agent], each) for _, each in self._state.subagents if each.branch)
+        branches = [each for entry, each in started if (entry.step, entry.visit) == (step, visit)]
+        branches.sort(key=lambda each: each.place)
+        parts = [self.of_branch(each)._as_part() for each in branches]
+
+        def join(values: list[Any]) -> Any:
+            is_list = all(each.branch and each.branch.over for each in branches)
+            return values if is_list else {each.name: value for each, value in zip(branches, values, strict=True)}
+
+        is_reworded = any(part.shown is not None for part in parts)
+        shown = to_json(join([part.shown or part.data for part in parts])) if is_reworded else None
+        return Output(join([part.value for part in parts]), join([part.data for part in parts]), step, shown=shown)
 
     def final_output(self) -> Any:
         """The output that stands, held to the router's type."""
@@ -69,6 +99,26 @@ class RunView:
             return Failure(**self._summary(), **stopped.error.model_dump())
         return Success(**self._summary(), output=self.final_output())
 
+    def _joined_as(self, finished: StepFinished) -> Output | None:
+        """Each branch's output is rebuilt by its own type. The step's type, a union, could not always tell which."""
+        if not (self.workflow and self.workflow.branches.get(finished.typed_by or "")):
+            return None
+        earlier = (done for done in reversed(self._state.finished) if done.position <= finished.position)
+        made = next(done for done in earlier if done.step == finished.typed_by and done.has_output)
+        with suppress(KeyError, InvalidOutput):  # The workflow has changed since.
+            joined = self.joined(made.step, made.visit)
+            return joined if len(joined.data) == len(made.output) else None
+        return None
+
+    def _as_part(self) -> Output:
+        """What a branch that has ended gives to its step."""
+        state = self._state
+        if state.stopped and (error := state.stopped.error):
+            error = error.model_copy(update={"step": state.prefix + error.step})
+            return Output(error, error.model_dump(mode="json"))
+        last, value = state.last_outcome and self.output_of(state.last_outcome), self.final_output()
+        return last if last and last.value is value else Output(value, to_data_with_gaps(value))
+
     def _held_as(self, finished: StepFinished) -> HeldWrite | None:
         """The held `Call` whose notice is this output, until there is a result to take its place."""
         return next((held for held in self._state.proposals if shown_data(held.notice) == finished.output), None)
@@ -82,7 +132,8 @@ class RunView:
         return deepcopy(finished.output)
 
     def _summary(self) -> dict[str, Any]:
-        state, receipt = self._state, receipt_of(self._state.attempts)
+        state = self._state
+        receipt = receipt_of(sorted(state.attempts, key=lambda each: state.place_of(each.reserved)))
         usage = sum((line.usage for line in receipt), Usage())
         root = state.root.header
         return {

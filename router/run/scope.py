@@ -1,6 +1,7 @@
-"""One agent of a run, which is the router itself or a subagent, with all that binds it and all that it was handed."""
+"""One agent of a run, which is the router itself, a subagent or a branch, with all that binds it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -14,6 +15,7 @@ from tierroute.router.run.events import Listener
 from tierroute.router.run.journal import Journal, record
 from tierroute.router.run.observers import Observers
 from tierroute.router.run.results import RunView
+from tierroute.router.run.stop_signal import StopSignal
 from tierroute.router.tracing import Tracing
 from tierroute.router.workflow.data_policy import regions_of
 from tierroute.router.workflow.graph import Workflow
@@ -24,7 +26,7 @@ from tierroute.schemas.models import Model
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.tools.tool import Tool
-from tierroute.steps.user_context import Context, context_of
+from tierroute.steps.user_context import Context, context_of, continuing
 
 FunctionFor = Callable[[Tool[..., Any]], Callable[..., Any]]
 
@@ -39,6 +41,10 @@ class AgentScope:
     retries: int
     deps: Any
     caller: "AgentScope | None" = None
+    stop_signal: StopSignal | None = None
+    """That of the nearest group of agents which work side by side."""
+    item: Any = None
+    """The Python value of the nearest `Each`'s item."""
     # These serve the whole run.
     cap: Quota | None
     quotas_of: Callable[[Workflow], Sequence[Quota]]
@@ -51,6 +57,8 @@ class AgentScope:
 
     @cached_property
     def view(self) -> RunView:
+        if self.caller and self.state.branch:
+            return self.caller.view.of_branch(self.state)
         return RunView(self.workflow, self.state)
 
     @property
@@ -96,8 +104,24 @@ class AgentScope:
         """At the prices that the run began with."""
         return [StandIn(each.id, self.model(each.id)) for each in self.workflow.stand_ins(step, model_id)]
 
-    def context(self) -> Context:
-        return context_of(self.state, self.view.output_of, self.deps)
+    def context(self, state: RunState | None = None, *, about: "AgentScope | None" = None) -> Context:
+        """For an event of an agent within this one, it has that agent's item and none of its siblings' facts."""
+        state, place = state or self.state, (about or self).state.place
+        facts = state.facts if place == state.place else state.fact_log.seen_from(place).facts
+        item = about.item if about else self.item if state.has_item else None
+        own = context_of(state, self.view.output_of, self.deps, facts, item)
+        if self.caller and state.sharing_message[1:]:
+            return continuing(self.caller.context(about=self), own, has_outcome=state.last_outcome is not None)
+        return own
+
+    def require_not_stopped(self) -> None:
+        """Before anything new that costs money or has an effect."""
+        if self.stop_signal:
+            self.stop_signal.require_unset()
+
+    def until_stopped(self) -> AbstractAsyncContextManager[None]:
+        """Around work that can be cancelled, and done again, at no cost."""
+        return self.stop_signal.interrupting() if self.stop_signal else nullcontext()
 
     def record(self, entry: Entry) -> None:
         record(entry, self.state)

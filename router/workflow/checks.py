@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, combinations
 
 from tierroute.router.workflow.data_policy import policy_faults
-from tierroute.router.workflow.graph import Workflow, within_reach
+from tierroute.router.workflow.graph import Workflow, fault_in_branch, within_reach
 from tierroute.router.workflow.rule_checks import rule_faults
 from tierroute.router.workflow.subagent import AgentNode
 from tierroute.schemas.edges import Ref
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.models import limits_schemas
 from tierroute.schemas.spec import repeats, suggest
+from tierroute.steps.edges.references import ITEM
 from tierroute.steps.edges.routing import ORDERINGS, Condition, Route
 from tierroute.steps.kinds.base import BaseStep, ModelUse
 from tierroute.steps.kinds.linear_model import LinearModel
@@ -18,7 +19,7 @@ from tierroute.steps.outputs.api_schema import over_limits
 from tierroute.steps.outputs.majority import AGREEMENT
 from tierroute.steps.outputs.output_type import WHOLE, InvalidOutput, shape_of
 from tierroute.steps.values.json_data import to_json
-from tierroute.steps.values.shapes import Shape
+from tierroute.steps.values.shapes import ANYTHING, Shape
 
 Faults = Iterator[WorkflowError]
 
@@ -44,6 +45,7 @@ def _faults(workflow: Workflow) -> Faults:
         yield from _shadowed_edge_faults(workflow, step)
         yield from _ending_faults(workflow, step)
         yield from _claim_faults(step)
+        yield from _branch_faults(workflow, step)
     for name, classifier in workflow.classifiers.items():
         yield from _unsure_faults(workflow, workflow.steps[name])
         yield from _label_faults(workflow, workflow.steps[name], classifier)
@@ -126,7 +128,7 @@ def _unpriced(workflow: Workflow, name: str) -> str:
 def _order_faults(workflow: Workflow, step: BaseStep) -> Faults:
     for name in step.steps_seen or ():
         try:
-            _require_earlier(workflow, step, name)
+            _require_seen(workflow, step, name)
         except _Unproducible as problem:
             yield step.fault(f"sees: {problem}", "sees")
     if step.as_reviewer and (step.name == workflow.first or not workflow.producers_before(step.name, drafts=True)):
@@ -136,26 +138,75 @@ def _order_faults(workflow: Workflow, step: BaseStep) -> Faults:
 def _reference_faults(workflow: Workflow, step: BaseStep) -> Faults:
     for option, ref in step.refs_used:
         try:
-            _check_reference(workflow, step, ref)
+            shape = _reference_shape(workflow, step, ref)
+            if ref is step.items_from and not shape.item(0):
+                raise _Unproducible("it is never a list")
         except _Unproducible as problem:
             yield step.fault(f"{option}: reference {ref.path!r}: {problem}", option)
 
 
-def _check_reference(workflow: Workflow, step: BaseStep, ref: Ref) -> None:
+def _reference_shape(workflow: Workflow, step: BaseStep, ref: Ref) -> Shape:
     head, *fields = ref.path.split(".")
+    if workflow.enclosed_by and head not in workflow.steps_before(step.name):
+        outer, name = workflow.enclosed_by
+        return _reference_shape(outer, outer.steps[name], ref)
     if head == "previous":
         makers = workflow.producers_before(step.name)
-        if not any(workflow.shape_after(maker.name, fields) for maker in makers):
+        if not (shape := Shape.union(workflow.shape_after(maker.name, fields) for maker in makers)):
             raise _Unproducible("no step that leads here produces that")
-    elif head == "error":
+        return shape
+    if head == "error":
         if fields not in ([], ["step"], ["subtype"], ["reason"]):
             raise _Unproducible("an error has the fields step, subtype and reason")
-    elif head in ("message", "facts_block"):
+        return Shape.of({"type": "string" if fields else "object"})
+    if head in ("message", "facts_block"):
         if fields:
             raise _Unproducible(f"{head} has no fields")
-    elif head != "facts":  # The caller of a run can give any fact.
-        _require_earlier(workflow, step, head)
-        _field_shape(workflow, head, fields)
+        return Shape.of({"type": "string" if head == "message" else "array"})
+    # The caller of a run can give any fact, and only the step that runs a branch knows its items.
+    if head == "facts" or _means_item(workflow, ref):
+        return ANYTHING
+    _require_earlier(workflow, step, head)
+    return _field_shape(workflow, head, fields)
+
+
+def _require_seen(workflow: Workflow, step: BaseStep, name: str) -> None:
+    """A branch with no item of its own sees what its caller does."""
+    if workflow.enclosed_by and name not in workflow.steps_before(step.name):
+        outer, caller = workflow.enclosed_by
+        if outer.steps[caller].items_from:
+            raise _Unproducible("an item's branch is shown no earlier step")
+        _require_seen(outer, outer.steps[caller], name)
+    else:
+        _require_earlier(workflow, step, name)
+
+
+def _branch_faults(workflow: Workflow, step: BaseStep) -> Faults:
+    """A router was checked when it was built, but for its references to an item."""
+    for name, branch in workflow.branches[step.name].items():
+        faults = [_faults(branch.workflow), rule_faults(branch.workflow)] if branch.is_step else []
+        if step.items_from:
+            faults.append(_item_faults(branch.workflow, _reference_shape(workflow, step, step.items_from).item(0)))
+        yield from (fault_in_branch(step, name, fault) for fault in chain(*faults))
+
+
+def _item_faults(workflow: Workflow, item: Shape) -> Faults:
+    for step in workflow.steps.values():
+        for option, ref in (used for used in step.refs_used if _means_item(workflow, used[1])):
+            shape = item
+            for field in ref.path.split(".")[1:]:
+                if not shape.field(field):
+                    problem = f"an item has no field {field!r}; {suggest(field, shape.fields)}"
+                    yield step.fault(f"{option}: reference {ref.path!r}: {problem}", option)
+                shape = shape.field(field)
+        for name, branch in () if step.items_from else workflow.branches[step.name].items():
+            yield from (fault_in_branch(step, name, fault) for fault in _item_faults(branch.workflow, item))
+
+
+def _means_item(workflow: Workflow, ref: Ref) -> bool:
+    if ref.path.partition(".")[0] != ITEM or (ITEM in workflow.steps and not workflow.enclosed_by):
+        return False
+    return workflow.enclosed_by is None or _means_item(workflow.enclosed_by[0], ref)
 
 
 def _route_problems(workflow: Workflow, step: BaseStep, route: Route) -> Iterator[tuple[str, ...]]:

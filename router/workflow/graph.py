@@ -1,13 +1,14 @@
 """A workflow: steps and rules that have been checked against each other, and what follows from their graph."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 from pydantic import InstanceOf
 
+from tierroute.router.backend.protocol import RouterBackend
 from tierroute.router.workflow.learned_file import LearnedModel
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.fallback import Fallback, StandIn, stand_ins_for
@@ -19,13 +20,13 @@ from tierroute.schemas.spec import Spec, repeats, suggest
 from tierroute.steps.edges.references import BY_FALLBACK, means_verdict
 from tierroute.steps.edges.routing import Route, tests_of
 from tierroute.steps.hooks import Hook
-from tierroute.steps.kinds.base import BaseStep, ModelUse, Reviewer
+from tierroute.steps.kinds.base import BaseStep, BuiltBranch, ModelUse, Reviewer
 from tierroute.steps.kinds.learned import RouterOutput
 from tierroute.steps.kinds.linear_model import LinearModel
 from tierroute.steps.kinds.model import ModelStep
 from tierroute.steps.outputs.api_schema import UnusableSchema
 from tierroute.steps.outputs.majority import AGREEMENT
-from tierroute.steps.outputs.output_type import WHOLE, shape_of
+from tierroute.steps.outputs.output_type import WHOLE, OutputType, shape_of
 from tierroute.steps.tools.sandbox import Sandbox
 from tierroute.steps.tools.tool import Tool
 from tierroute.steps.values.json_data import digest
@@ -57,11 +58,35 @@ class WorkflowSpec(Spec):
         return WorkflowError(problem, option=option)
 
 
-class Workflow:
-    """The steps and rules of a router, as a graph."""
+@dataclass(frozen=True, kw_only=True)
+class Branch(BuiltBranch):
+    """A branch as a workflow of its own. What it has no value for, it takes from its caller."""
 
-    def __init__(self, spec: WorkflowSpec) -> None:
+    label: str
+    workflow: "Workflow"
+    is_step: bool = False
+    backend: RouterBackend | None = None
+    retries: int | None = None
+    make_deps: Callable[[], Any] | None = None
+
+    @property
+    def output_types(self) -> Sequence[OutputType | None]:
+        return self.workflow.output_types
+
+    @property
+    def calls_models(self) -> bool:
+        return any(step.calls_models for step in self.workflow.steps.values())
+
+
+class Workflow:
+    """The steps and rules of a router, as a graph.
+
+    That of a branch which is a single step is `enclosed_by` the workflow and the step that have the branch.
+    """
+
+    def __init__(self, spec: WorkflowSpec, enclosed_by: "tuple[Workflow, str] | None" = None) -> None:
         self.spec = spec
+        self.enclosed_by = enclosed_by
         self.sandbox = spec.sandbox or Sandbox()
         self.budget = spec.budget or Budget()
         self.quotas = spec.quotas
@@ -74,6 +99,8 @@ class Workflow:
         }
         self.fallback = Fallback(spec.fallback, self.table, self.policy)
         self._own_stand_ins = {name: self._checked_stand_ins(step) for name, step in self.steps.items()}
+        self.steps = {name: step.with_branches(partial(self._branch, step)) for name, step in self.steps.items()}
+        self.branches = {name: branches_of(step) for name, step in self.steps.items()}
         self.first = spec.steps[0].name
         self.graph = _graph(self.steps)
         try:
@@ -99,7 +126,7 @@ class Workflow:
 
     @cached_property
     def tools(self) -> list[Tool[..., Any]]:
-        """All that can run, those of its subagents too."""
+        """All that can run, those of its subagents and branches too."""
         return [tool for step in self.steps.values() for tool in within_reach(step)]
 
     @cached_property
@@ -110,6 +137,13 @@ class Workflow:
         uses += [(step, self.table.wire_id(step.summarized_by or SUMMARY_MODEL)) for step in compacted]
         ids = [*(model_id for _, model_id in uses), *(each.id for use in uses for each in self.stand_ins(*use))]
         return {model_id: row for model_id in ids if (row := self.table.find(model_id))}
+
+    @cached_property
+    def output_types(self) -> list[OutputType | None]:
+        """Those that a run can end with. `None` is one that is not known."""
+        if self.output:
+            return [self.output]
+        return [maker.output_type for name in self.steps if self.can_end(name) for maker in self.producers_after(name)]
 
     @cached_property
     def cached_steps(self) -> set[str]:
@@ -223,6 +257,28 @@ class Workflow:
                 return False
         return True
 
+    def _branch(self, step: BaseStep, name: str, given: Any) -> Branch:
+        """A single step is built anew for each workflow, since it has that workflow's model table and fallback."""
+        label = step.label_of_branch(name)
+        if isinstance(given, Branch) and not given.is_step:
+            return replace(given, label=label)
+        if not isinstance(given, Branch | BaseStep):
+            tool = given.as_tool("branch", "A branch.")
+            return Branch(
+                label=label,
+                workflow=tool.workflow,
+                backend=tool.backend,
+                retries=tool.retries,
+                make_deps=tool.make_deps,
+            )
+        steps = given.workflow.spec.steps if isinstance(given, Branch) else [given]
+        unset: dict[str, Any] = dict.fromkeys(("output", "budget", "permissions", "data_policy", "sandbox"))
+        try:
+            workflow = Workflow(replace(self.spec, steps=steps, quotas=(), hooks=(), **unset), (self, step.name))
+        except WorkflowError as error:
+            raise fault_in_branch(step, name, error) from None
+        return Branch(label=label, workflow=workflow, is_step=True)
+
     def _checked_stand_ins(self, step: BaseStep) -> Sequence[StandIn] | None:
         """Its own model is left out, so that steps can share a list and a variant can take any model."""
         if step.own_stand_ins is None:
@@ -259,6 +315,17 @@ class Workflow:
 def within_reach(step: BaseStep) -> Iterator[Tool[..., Any]]:
     for tool in step.toolbox.values():
         yield from (tool, *tool.inner_tools)
+    for branch in branches_of(step).values():
+        yield from branch.workflow.tools
+
+
+def branches_of(step: BaseStep) -> dict[str, Branch]:
+    return {name: branch for name, branch in step.built_branches.items() if isinstance(branch, Branch)}
+
+
+def fault_in_branch(step: BaseStep, name: str, fault: WorkflowError) -> WorkflowError:
+    option = step.option_of_branch(name)
+    return step.fault(": ".join([*map(str, option), fault.problem]), *option, *fault.option)
 
 
 def _without_none(annotation: Any) -> Any:

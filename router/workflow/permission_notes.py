@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tierroute.router.workflow.graph import Workflow
-from tierroute.router.workflow.subagent import Subagent
+from tierroute.router.workflow.subagent import subagents_of
 from tierroute.schemas.limits import Permissions
 from tierroute.steps.permissions.rules import parse_rule
 from tierroute.steps.permissions.verdicts import Layers, approvers, decide
@@ -25,8 +25,8 @@ def permission_notes(workflow: Workflow, outer: Layers = ()) -> Iterator[str]:
                 holds := [rule for rules in layers for rule in rules.hold if parse_rule(rule).names(tool.name)]
             ):
                 yield f"{tool.name} is held until the last decision stands, by the rule {' and '.join(holds)}."
-            if isinstance(tool, Subagent):
-                yield from permission_notes(tool.workflow, layers)
+        for subagent in subagents_of(step).values():
+            yield from permission_notes(subagent.workflow, layers)
 
 
 def _note_on(tool: Tool[..., Any], layers: Layers) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from tierroute.router.workflow.graph import Workflow, within_reach
-from tierroute.router.workflow.subagent import Subagent
+from tierroute.router.workflow.subagent import Subagent, subagents_of
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.limits import Permissions
 from tierroute.schemas.spec import suggest
@@ -49,7 +49,7 @@ def _faults(
 
 def _server_tools(step: BaseStep) -> Iterator[str]:
     yield from step.server_tools
-    for subagent in (tool for tool in step.toolbox.values() if isinstance(tool, Subagent)):
+    for subagent in subagents_of(step).values():
         for inner in subagent.workflow.steps.values():
             yield from _server_tools(inner)
 

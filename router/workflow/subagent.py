@@ -8,7 +8,8 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, InstanceOf
 
 from tierroute.router.backend.protocol import RouterBackend
-from tierroute.router.workflow.graph import Workflow
+from tierroute.router.workflow.graph import Branch, Workflow, branches_of
+from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.outputs.output_type import OutputType
 from tierroute.steps.tools.tool import Tool
 
@@ -38,6 +39,11 @@ class Subagent(Tool[[str], Any]):
         return self.workflow.tools
 
 
+def subagents_of(step: BaseStep) -> dict[str, Subagent | Branch]:
+    """All that runs a workflow of its own within this step, by the name that the journal knows it by."""
+    return {**{name: tool for name, tool in step.toolbox.items() if isinstance(tool, Subagent)}, **branches_of(step)}
+
+
 class AgentNode(NamedTuple):
     """A workflow within a tree of subagents. `lineage` ends in it, and `prefix` starts its steps' names."""
 
@@ -52,10 +58,10 @@ class AgentNode(NamedTuple):
         return self.lineage[-1]
 
     def agents(self) -> Iterator["AgentNode"]:
-        """Itself, and then all its subagents, at any depth."""
+        """Itself, and then all its subagents and branches, at any depth."""
         yield self
-        tools = (tool for step in self.workflow.steps.values() for tool in step.toolbox.values())
-        for tool in (tool for tool in tools if isinstance(tool, Subagent)):
-            lineage, prefix = [*self.lineage, tool.workflow], f"{self.prefix}{tool.name}/"
-            child = AgentNode(lineage, tool.backend or self.backend, prefix, has_own_client=tool.backend is not None)
+        for inner in (each for step in self.workflow.steps.values() for each in subagents_of(step).values()):
+            label = inner.label if isinstance(inner, Branch) else inner.name
+            lineage, prefix = [*self.lineage, inner.workflow], f"{self.prefix}{label}/"
+            child = AgentNode(lineage, inner.backend or self.backend, prefix, has_own_client=inner.backend is not None)
             yield from child.agents()

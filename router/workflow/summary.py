@@ -21,7 +21,19 @@ def ceiling(workflow: Workflow, steps: Iterable[str]) -> Decimal:
 @exact_arithmetic
 def starved_steps(workflow: Workflow) -> list[str]:
     """Says which steps cannot afford the floor of a single call, however short the message."""
-    return list(_starved_steps(workflow))
+    branches = (branch for by_name in workflow.branches.values() for branch in by_name.values())
+    within = [f"{branch.label}/{note}" for branch in branches for note in starved_steps(branch.workflow)]
+    return [*_starved_steps(workflow), *within, *_starved_branches(workflow)]
+
+
+def _starved_branches(workflow: Workflow) -> Iterator[str]:
+    for name, step in workflow.steps.items():
+        usd = min(exact(each) for each in (step.limits.usd, workflow.budget.usd) if each is not None)
+        for branch in workflow.branches[name].values():
+            for inner, use in branch.workflow.model_uses:
+                if (floor := WorstCase.of(branch.workflow.models[use.model], 0).usd(use.room.least)) > usd:
+                    why = f"a budget above it is under the {dollars(floor)} that a call reserves"
+                    yield f"{branch.label}/{inner.name} can never call {use.model}: {why}."
 
 
 def _starved_steps(workflow: Workflow) -> Iterator[str]:
@@ -46,8 +58,12 @@ def _kept_for(review: Reviewer, workflow: Workflow, tokens_to_read: int) -> Deci
 
 
 def mermaid(workflow: Workflow) -> str:
+    return "\n    ".join(["flowchart TD", *_chart(workflow)])
+
+
+def _chart(workflow: Workflow, within: str = "") -> list[str]:
     # Nodes are numbered, because a step may have a name that Mermaid reserves, such as `end`.
-    nodes = {name: f"s{index}" for index, name in enumerate(workflow.steps)}
+    nodes = {name: f"{within}s{index}" for index, name in enumerate(workflow.steps)}
     lines = [f'{node}["{name}<br>{_caption(workflow, name)}"]' for name, node in nodes.items()]
     for name, node in nodes.items():
         for route in workflow.routes[name]:
@@ -55,15 +71,26 @@ def mermaid(workflow: Workflow) -> str:
             label = " ".join(filter(None, [str(route).replace('"', ""), bound]))
             arrow = ("-.->" if route.edge.errors else "-->") + (f'|"{_escape(label)}"|' if label else "")
             lines.append(f"{node} {arrow} {nodes[route.edge.to]}")
-        if workflow.can_end(name):
+        if workflow.can_end(name) and not within:
             lines.append(f"{node} --> result([result])")
-    return "\n    ".join(["flowchart TD", *lines])
+        lines += _branch_charts(workflow, name, node)
+    return lines
+
+
+def _branch_charts(workflow: Workflow, name: str, node: str) -> Iterator[str]:
+    items = workflow.steps[name].items_from
+    for index, (key, branch) in enumerate(workflow.branches[name].items()):
+        box, title = f"{node}b{index}", f"each of {items.path}" if items else key
+        yield f'subgraph {box}["{_escape(title)}"]'
+        yield from (f"    {line}" for line in _chart(branch.workflow, box))
+        yield from ("end", f"{node} === {box}")
 
 
 def _caption(workflow: Workflow, name: str) -> str:
     step = workflow.steps[name]
     chains = ([use.model, *(each.id for each in workflow.stand_ins(step, use.model))] for use in step.model_uses)
-    if models := dict.fromkeys(map(" or else ".join, chains)):
+    models = dict.fromkeys(map(" or else ".join, chains))
+    if models or (step.built_branches and step.calls_models):
         votes = [f"votes {use.votes}" for use in step.model_uses[:1] if use.votes]
         return _escape(", ".join([step.kind, *models, *votes, dollars(ceiling(workflow, [name]))]))
     return " ".join([step.kind, *step.toolbox])

@@ -110,6 +110,8 @@ if TYPE_CHECKING:
     from tierroute.steps.hooks import HookInput as HookInput
     from tierroute.steps.hooks import HookOutput as HookOutput
     from tierroute.steps.kinds.base import BaseStep as BaseStep
+    from tierroute.steps.kinds.branching import Each as Each
+    from tierroute.steps.kinds.branching import Parallel as Parallel
     from tierroute.steps.kinds.custom.context import AskError as AskError
     from tierroute.steps.kinds.custom.context import StepContext as StepContext
     from tierroute.steps.kinds.custom.step import Step as Step
@@ -150,6 +152,7 @@ _HOMES = {
     "DesignReport": "benchmarks.compare.results.report",
     "DispatchError": "schemas.errors",
     "Dispatcher": "router.temporal.dispatcher",
+    "Each": "steps.kinds.branching",
     "Edge": "schemas.edges",
     "EdgeTaken": "schemas.results",
     "Effort": "schemas.models",
@@ -178,6 +181,7 @@ _HOMES = {
     "MissingKeyError": "schemas.errors",
     "Model": "schemas.models",
     "ModelReplied": "schemas.events",
+    "Parallel": "steps.kinds.branching",
     "Paused": "schemas.results",
     "Pending": "schemas.results",
     "Permissions": "schemas.limits",

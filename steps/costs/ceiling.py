@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.models import REGIONAL_MULTIPLIER, Model
-from tierroute.schemas.money import exact_arithmetic
+from tierroute.schemas.money import MONEY, exact_arithmetic
 from tierroute.schemas.spec import exact
 from tierroute.steps.costs.pricing import MILLION
 from tierroute.steps.outcomes import StepFailed
@@ -137,9 +137,14 @@ class Account(NamedTuple):
             raise StepFailed("error_max_turns", reason, bars_models=self.whole_run, agent=self.agent)
 
     def fits_beside_open_calls(self, worst: WorstCase, max_tokens: int) -> bool:
-        """For a call that `output_limits` allows: whether it would still fit if each open call took its worst case."""
-        spent = self.spent
-        return not spent.reserved_tokens or self.bears(worst, max_tokens, spent.reserved_usd, spent.reserved_tokens)
+        """For a call that `output_limits` allows: whether it would still fit if each open call took its worst case.
+
+        A review may have to read their replies as well.
+        """
+        if not (tokens := self.spent.reserved_tokens):
+            return True
+        usd = MONEY.fma(tokens, self.kept_per_token.usd, self.spent.reserved_usd)
+        return self.bears(worst, max_tokens, usd, tokens * (1 + self.kept_per_token.tokens))
 
     @exact_arithmetic
     def bears(self, worst: WorstCase, max_tokens: int, more_usd: Decimal = Decimal(0), more_tokens: int = 0) -> bool:

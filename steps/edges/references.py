@@ -13,6 +13,7 @@ from tierroute.steps.values.conversion import is_gap
 
 MISSING: Final = object()
 BY_FALLBACK = "by_fallback"
+ITEM = "item"
 
 
 def resolve(template: Any, state: RunState) -> Any:
@@ -71,6 +72,7 @@ def descend(data: Any, fields: Sequence[str]) -> Any:
 
 def look_up(ref: Ref, state: RunState) -> Any:
     head, *fields = ref.path.split(".")
+    within = state.enclosing[::-1]
     match head:
         case "message":
             return state.message_text
@@ -79,8 +81,11 @@ def look_up(ref: Ref, state: RunState) -> Any:
         case "facts_block":
             return [fact.model_dump() for fact in state.facts.block]
         case "previous":
-            return field_of(state.last_outcome, fields)
+            return field_of(next((each.last_outcome for each in within if each.last_outcome), None), fields)
         case "error":
-            error = next((done.error for done in reversed(state.finished) if done.error), None)
+            error = next((done.error for each in within for done in reversed(each.finished) if done.error), None)
             return descend(error.model_dump(), fields) if error else MISSING
-    return field_of(state.outputs.get(head), fields)
+    done = next((each.outputs[head] for each in within if head in each.outputs), None)
+    if done is None and head == ITEM and state.has_item:
+        return descend(state.item, fields)
+    return field_of(done, fields)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -73,6 +73,21 @@ class Reviewer(Protocol):
     def first_ruling(self) -> OutputType: ...
 
     def need(self, model: Model, tokens_to_read: int, spent: Spend) -> Spend: ...
+
+
+class BuiltBranch(ABC):
+    """A step or a router that a workflow has made ready to run as a branch."""
+
+    is_step: bool
+
+    @property
+    @abstractmethod
+    def output_types(self) -> Sequence[OutputType | None]:
+        """Those that it can end with. `None` is one that is not known."""
+
+    @property
+    @abstractmethod
+    def calls_models(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -154,7 +169,8 @@ class BaseStep(Spec, ABC):
 
     @property
     def calls_models(self) -> bool:
-        return bool(self.model_uses) or any(tool.calls_models for tool in self.toolbox.values())
+        inner: list[Tool[..., Any] | BuiltBranch] = [*self.toolbox.values(), *self.built_branches.values()]
+        return bool(self.model_uses) or any(each.calls_models for each in inner)
 
     @property
     def compacts_at(self) -> int | None:
@@ -200,6 +216,30 @@ class BaseStep(Spec, ABC):
     @cached_property
     def limits(self) -> Budget:
         return Budget().with_step_defaults()
+
+    # Its branches.
+
+    @property
+    def built_branches(self) -> Mapping[str, BuiltBranch]:
+        """By name, once a workflow holds this step."""
+        return {}
+
+    @property
+    def items_from(self) -> Ref | None:
+        """The list for each of whose items it runs its branch."""
+        return None
+
+    def option_of_branch(self, name: str) -> OptionPath:
+        """Where that branch was written."""
+        return ("branches", name)
+
+    def label_of_branch(self, name: str) -> str:
+        """What starts the names of that branch's steps."""
+        return f"{self.name}/{name}"
+
+    def with_branches(self, change: Callable[[str, Any], Any]) -> Self:
+        """With what `change` makes of each branch, given its name."""
+        return self
 
     # What it makes.
 

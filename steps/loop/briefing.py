@@ -13,7 +13,9 @@ from tierroute.steps.state.run_state import RunState
 
 def opening(state: RunState, sees: Collection[str] | None) -> list[Block | int]:
     """The first message of a conversation: the run's message, then all that has happened since."""
-    return [state.header.position, *_hook_notes(state, None), *_news(state, sees, since=0)]
+    agents = state.sharing_message
+    told = (part for each in agents for part in (*_hook_notes(each, None), *_news(each, sees, since=0)))
+    return [agents[0].header.position, *told]
 
 
 def update(state: RunState, sees: Collection[str] | None) -> list[Block | int]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from tierroute.schemas import journal
+from tierroute.schemas.limits import Budget
 from tierroute.schemas.money import MONEY
 from tierroute.schemas.results import Pending
 from tierroute.steps.costs.ceiling import Spend
@@ -84,6 +85,10 @@ class Visit:
     subagents: dict[CallKey, journal.SubagentStarted] = field(default_factory=dict)
     tool_results: dict[CallKey, journal.ToolFinished] = field(default_factory=dict)
     writes: dict[CallKey, WriteRecord] = field(default_factory=dict)
+    branch_bytes: int = 0
+    """The size of its branches' outputs so far, which a review after it would read."""
+    branch_budgets: dict[str, list[tuple[str, Budget]]] = field(default_factory=dict)
+    """By branch, the `new_budgets` that all its items share."""
     last_reply: journal.CallAnswered | None = None
     lacks_model: bool = False
     """Whether it has stopped at a model that the API does not know."""

@@ -1,12 +1,13 @@
 """A run's state, which is nothing but its journal folded up. Applying the same entries always gives the same state.
 
-Each subagent has a state of its own. What belongs to the whole run, they share with their callers.
+Each subagent and each branch has a state of its own. What belongs to the whole run, they share with their callers.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from tierroute.schemas import journal
@@ -21,8 +22,10 @@ from tierroute.steps.conversation.tags import disarm, is_note
 from tierroute.steps.conversation.tool_content import result_block, result_data
 from tierroute.steps.costs.ceiling import Spend
 from tierroute.steps.outcomes import can_go_on
+from tierroute.steps.state.fact_log import FactLog
 from tierroute.steps.state.proposals import HeldWrite, voids_proposals
 from tierroute.steps.state.records import ModelRequest, Visit, WriteRecord
+from tierroute.steps.values.branch_order import BranchOrder, Place
 from tierroute.steps.values.json_data import byte_size, digest, joined_text
 
 _AFTER_A_WAIT = (
@@ -41,7 +44,7 @@ _AFTER_A_WAIT = (
 class _Shared:
     """What all agents of a run have in common."""
 
-    working_since: float
+    resumed_at: float
     seed: str
     subagents: dict[int, "RunState"] = field(default_factory=dict)
     requests: dict[int, ModelRequest] = field(default_factory=dict)
@@ -52,11 +55,18 @@ class _Shared:
 class RunState:
     """One agent's view of a run."""
 
-    def __init__(self, header: journal.RunStarted, caller: "RunState | None" = None, name: str = "") -> None:
+    def __init__(self, header: journal.RunStarted, caller: "RunState | None" = None) -> None:
         self.header = header
         self._callers: list[RunState] = caller.lineage if caller else []
-        self.name = name
-        self.prefix: str = f"{caller.prefix}{name}/" if caller else ""
+        self.name = self.prefix = ""
+        self.place: Place = ()
+        self.branch: journal.BranchOf | None = None
+        self.has_item, self.item = False, None
+        """As JSON data: that of the nearest `Each`, unless a call to a subagent lies between."""
+        self._enclosing: list[RunState] = []
+        self._sharing_message: list[RunState] = []
+        self._working_since = header.at
+        self._output_bytes = 0
 
         self._shared: _Shared = caller._shared if caller else _Shared(header.at, header.seed)
         if caller:
@@ -102,15 +112,34 @@ class RunState:
         self.attempts: list[ModelRequest] = []
         self.run_spend = Spend()
         self.step_spend: defaultdict[str, Spend] = defaultdict(Spend)
-        self.evidence: list[journal.ToolFinished] = []
+        self.evidence: BranchOrder[journal.ToolFinished] = BranchOrder()
         self.writes: list[WriteRecord] = []
-        self.skipped_writes: list[SkippedWrite] = []
-        self.proposals: list[HeldWrite] = []
-        self.denials: list[Denial] = []
+        self.skipped_writes: BranchOrder[SkippedWrite] = BranchOrder()
+        self.proposals: BranchOrder[HeldWrite] = BranchOrder()
+        self.denials: BranchOrder[Denial] = BranchOrder()
         self.simulated = False
-        self.facts = Facts(header.facts, self.history.facts if self.history else None)
+        self.fact_log = FactLog(partial(Facts, header.facts, self.history.facts if self.history else None))
         self.evidence_bytes: Counter[str | None] = Counter()
         """By the step whose conversation holds it, which is `None` once no conversation does."""
+
+        if caller:
+            self._place_within(caller)
+
+    def _place_within(self, caller: "RunState") -> None:
+        started = self.entries[self.header.agent]
+        assert isinstance(started, journal.SubagentStarted)
+        self.name, self.branch = started.call.name, started.branch
+        self.prefix = f"{caller.prefix}{self.branch.label if self.branch else self.name}/"
+        self.place = caller.place + (started.place or ())
+        if self.branch is None:
+            return
+        self.fact_log = caller.fact_log.seen_from(self.place)
+        self.new_budgets = caller.visit.branch_budgets.setdefault(self.name, [])
+        self._enclosing = caller.enclosing if self.branch.is_step else []
+        if self.branch.over is None:
+            self._sharing_message, self.has_item, self.item = caller.sharing_message, caller.has_item, caller.item
+        else:
+            self.has_item, self.item = True, started.call.arguments
 
     @property
     def lineage(self) -> list["RunState"]:
@@ -122,8 +151,22 @@ class RunState:
         return self._callers[0] if self._callers else self
 
     @property
+    def enclosing(self) -> list["RunState"]:
+        """Those whose steps a `Ref` can name, from the outside in. A branch that is a single step has its caller's."""
+        return [*self._enclosing, self]
+
+    @property
+    def sharing_message(self) -> list["RunState"]:
+        """From the agent that was given its message, through branches of a `Parallel`, down to itself."""
+        return [*self._sharing_message, self]
+
+    @property
     def message_text(self) -> str:
-        return joined_text(self.header.message)
+        return joined_text(self.sharing_message[0].header.message)
+
+    @property
+    def facts(self) -> Facts:
+        return self.fact_log.facts
 
     @property
     def reviews(self) -> list[Judgement]:
@@ -166,12 +209,17 @@ class RunState:
 
     def new_conversation(self, settings: dict[str, Any], *, caches_history: bool) -> Conversation:
         """One that holds what was said before the run's message."""
+        if self._sharing_message:
+            return self._sharing_message[0].new_conversation(settings, caches_history=caches_history)
         if self.history:
             return continued(self.history, settings, cache=caches_history)
         return Conversation(settings, disarm(self.header.history))
 
     def agent(self, position: int) -> "RunState":
         return self._shared.subagents[position] if position else self.root
+
+    def place_of(self, entry: journal.Entry) -> Place:
+        return (*self.agent(entry.agent).place, entry.position)
 
     def request_of(self, outcome: journal.CallAnswered | journal.CallFailed) -> ModelRequest:
         """The one that this outcome ends, whether it has been applied or is the next entry."""
@@ -188,7 +236,8 @@ class RunState:
         return f"pend_{self.stable_id(*about)}"
 
     def unrecorded_seconds(self, now: float) -> float:
-        return max(0.0, now - self._shared.working_since)
+        """After a wait, a subagent's clock starts with its next entry, since others may have their turn first."""
+        return max(0.0, now - self._working_since) if self._working_since >= self._shared.resumed_at else 0.0
 
     def apply(self, entry: journal.Entry) -> None:
         """Takes the entry of any agent of the run."""
@@ -197,12 +246,14 @@ class RunState:
             started = self.entries[entry.agent]
             assert isinstance(started, journal.SubagentStarted)
             caller = self.agent(started.agent)
-            caller.subagents.append((started.step, RunState(entry, caller, started.call.name)))
+            caller.subagents.append((started.step, RunState(entry, caller)))
             return
         owner = self.agent(entry.agent)
-        if not isinstance(entry, _AFTER_A_WAIT):
-            owner._charge_time(self.unrecorded_seconds(entry.at))
-        self._shared.working_since = entry.at
+        if isinstance(entry, _AFTER_A_WAIT):
+            owner._working_since = entry.at
+            self._shared.resumed_at = self._shared.resumed_at if entry.agent else entry.at
+        else:
+            owner._charge_time(entry.at)
         _HANDLERS[type(entry)](owner, entry)
 
     def _on_run_resumed(self, entry: journal.RunResumed) -> None:
@@ -239,7 +290,7 @@ class RunState:
     def _on_release_started(self, entry: journal.ReleaseStarted) -> None:
         self.releasing = held = next(each for each in self.proposals if each.notice.position == entry.proposal)
         for agent, visit in held.visits:
-            self.agent(agent).visit = visit
+            self.agent(agent).visit, self.agent(agent)._working_since = visit, entry.at
         del visit.tool_results[held.notice.turn, held.notice.call.id]
 
     def _on_run_stopped(self, entry: journal.RunStopped) -> None:
@@ -266,7 +317,10 @@ class RunState:
         self.next_step = entry.to
         self.finished.append(entry)
         self.edges_taken[entry.step, entry.edge] += 1
-        self.facts.claim(entry)
+        for state in self.sharing_message if entry.claims else ():
+            state.fact_log.add(self.place_of(entry), entry)
+        if self.branch and entry.has_output and not self.visit.branch_bytes:  # Or its own branches have told of it.
+            self._tell_size_of_output(byte_size(entry.output))
         if self.answers and not entry.error and (reply := self.answers.get(self.pending_id("question"))):
             self.replies[entry.position] = reply
         if entry.has_output:
@@ -277,6 +331,13 @@ class RunState:
             self.barred_by = entry.error
         if voids_proposals(entry):
             self._void_proposals(entry)
+
+    def _tell_size_of_output(self, size: int) -> None:
+        growth, self._output_bytes = size - self._output_bytes, size
+        for caller, callee in zip(reversed(self._callers), reversed(self.lineage), strict=False):
+            if callee.branch is None:
+                break
+            caller.visit.branch_bytes += growth
 
     def _void_proposals(self, by: journal.StepFinished | None) -> None:
         for held in self.held:
@@ -362,26 +423,35 @@ class RunState:
         self.visit.tool_results[key] = entry
         if write := self.visit.writes.get(key):
             write.finished = entry
-        self._follow_proposal(entry)
+        self._follow_proposal(entry, place := self._place_of_result(entry))
         size = byte_size([entry.call.name, entry.call.arguments, entry.content])
         for state in self.lineage:
-            state.evidence.append(entry)
+            state.evidence.add(place, entry)
             state.evidence_bytes[entry.step if state is self else None] += size
-            state.facts.confirm(entry, by_write=write is not None)
+            if entry.facts:
+                state.fact_log.add(place, entry, by_write=write is not None)
             if entry.repeats:
                 skipped = SkippedWrite(step=self.step_label, call=entry.call, earlier_result=result_data(entry))
-                state.skipped_writes.append(skipped)
+                state.skipped_writes.add(place, skipped)
             if entry.denied_by:
                 reason = result_data(entry)["message"]
-                state.denials.append(Denial(step=self.step_label, call=entry.call, by=entry.denied_by, reason=reason))
+                denial = Denial(step=self.step_label, call=entry.call, by=entry.denied_by, reason=reason)
+                state.denials.add(place, denial)
 
-    def _follow_proposal(self, entry: journal.ToolFinished) -> None:
+    def _place_of_result(self, entry: journal.ToolFinished) -> Place:
+        """A subagent's result follows that subagent's own calls. Held writes are released after all else."""
+        if self.root.releasing:
+            return (entry.position,)
+        started = self.visit.subagents.get((entry.turn, entry.call.id))
+        return (*self.place, *((started and started.place) or ()), entry.position)
+
+    def _follow_proposal(self, entry: journal.ToolFinished, place: Place) -> None:
         if released := self.root.releasing:
             released.outcome = entry
         elif entry.held:
             held = HeldWrite(self.step_label, entry, [(state.header.agent, state.visit) for state in self.lineage])
             for state in self.lineage:
-                state.proposals.append(held)
+                state.proposals.add(place, held)
 
     def _forget_evidence_of(self, step: str) -> None:
         self.evidence_bytes[None] += self.evidence_bytes.pop(step, 0)
@@ -391,8 +461,10 @@ class RunState:
             for spend in state._open_spends():
                 spend.turns += 1
 
-    def _charge_time(self, seconds: float) -> None:
+    def _charge_time(self, now: float) -> None:
+        """Each agent has its own clock, so a caller pays for the time of branches once, and each branch in full."""
         for state in self.lineage:
+            seconds, state._working_since = state.unrecorded_seconds(now), now
             for spend in state._open_spends():
                 spend.seconds += seconds
 

@@ -52,7 +52,9 @@ def check(flow: Path, as_json: bool) -> None:
 def _notes(root: AgentNode) -> list[str]:
     workflow = root.workflow
     notes = [*model_notes(root), *stand_in_notes(root), *summary.starved_steps(workflow)]
-    for name, step in workflow.steps.items():
-        if step.server_tools:
-            notes.append(f"{name} has server tools, and the ceiling cannot cover what they add to a call.")
+    for agent in root.agents():
+        for name in (name for name, step in agent.workflow.steps.items() if step.server_tools):
+            notes.append(
+                f"{agent.prefix}{name} has server tools, and the ceiling cannot cover what they add to a call."
+            )
     return list(dict.fromkeys([*notes, *permission_notes(workflow)]))

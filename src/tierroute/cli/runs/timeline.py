@@ -76,6 +76,9 @@ def _tell(entry: object, state: RunState) -> Iterator[Line]:
 
 @_tell.register
 def _started(entry: journal.RunStarted, state: RunState) -> Iterator[Line]:
+    if state.branch:
+        yield Line("branch", "started", _words(entry.message))
+        return
     yield Line("message", f"after {len(entry.history)} earlier turns" if entry.history else "", _words(entry.message))
     if entry.facts:
         yield Line("facts", "given by the caller", to_json(entry.facts))
