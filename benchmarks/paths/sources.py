@@ -84,7 +84,7 @@ def _trials(trials: Iterable[Trial]) -> Iterator[CaseCalls]:
 
 def _runs(archive: Archive, step: str | None) -> Iterator[CaseCalls]:
     loops_seen: Counter[str] = Counter()
-    for info in archive.runs():
+    for info in archive.runs(kinds=("run",)):
         if info.origin:  # It repeats the opening calls of the run that it was forked from.
             yield CaseCalls(info.run_id, left_out="a fork")
         elif info.subtype in (*OPEN_SUBTYPES, "error_api"):

@@ -26,7 +26,7 @@ def test_a_worker_leaves_a_run_of_another_name_to_the_right_one(tmp_path, tempor
 
     def dispatcher(name):
         router = Router(Function("answer", lambda context: f"by {name}"), name=name, store=tmp_path / "runs.db")
-        return Dispatcher(router, temporal=temporal, task_queue=queue)
+        return Dispatcher(router, temporal=temporal.address, task_queue=queue)
 
     async def scenario():
         summarizer, translator = dispatcher("summarizer"), dispatcher("translator")
