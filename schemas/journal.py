@@ -17,7 +17,7 @@ from tierroute.schemas.errors import ToolErrorKind
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.messages import Block
 from tierroute.schemas.models import Effort, Model
-from tierroute.schemas.results import Denier, Judgement, Pending, StepError, ToolCall, Usage
+from tierroute.schemas.results import Denier, ErrorCause, Judgement, Pending, StepError, ToolCall, Usage
 
 Decision = Literal["allow", "ask", "defer", "deny"]
 Trigger = Literal["budget", "window"]
@@ -256,6 +256,25 @@ class HistoryCompacted(_Stamped):
     failure: str | None = None
 
 
+@dataclass
+class BatchTicket:
+    """Where a call waits: in the message batch with this `nonce`, and under `call_id` in the quotas."""
+
+    nonce: str
+    call_id: str | None
+    tries: int
+    regional: bool
+
+
+@dataclass
+class BatchFault:
+    """What decides whether a request that failed in a message batch goes into the next."""
+
+    retryable: bool
+    status: int | None
+    cause: ErrorCause | None
+
+
 @dataclass(kw_only=True)
 class CallReserved(_Stamped):
     """A model call is about to be sent, and its worst case counts until it has an outcome."""
@@ -271,6 +290,8 @@ class CallReserved(_Stamped):
     """Names a call that is no turn of its step's conversation, within the visit."""
     in_place_of: str | None = None
     """If `model` is a stand-in, the model that the call was meant for."""
+    batch: BatchTicket | None = None
+    """With this, the call stays open when its worker has gone."""
 
 
 @dataclass(kw_only=True)
@@ -308,6 +329,35 @@ class CallFailed(_CallOutcome):
     unconfirmed: bool
     simulated: bool = False
     window_is_full: bool = False
+    fault: BatchFault | None = None
+    """Only in a message batch, where a request that has none was withdrawn."""
+
+
+@dataclass(kw_only=True)
+class BatchCollected(_Stamped):
+    """The outcomes that follow are from a message batch. One with no id was never sent."""
+
+    kind: Literal["batch_collected"] = "batch_collected"
+    batch_id: str | None
+
+
+@dataclass(kw_only=True)
+class BatchNoted(_Stamped):
+    """How far one message batch has come. It is no entry of a run, and the latest for a `nonce` stands.
+
+    `sending` is the intent to create it. `after` is the workspace's newest batch just before, and `since` is when that
+    was created. `missed_at` is when a search first found no batch that could be this one.
+    """
+
+    kind: Literal["batch_noted"] = "batch_noted"
+    nonce: str
+    state: Literal["filling", "sending", "created", "closed"] = "filling"
+    size: int = 0
+    after: str | None = None
+    since: float = 0
+    missed_at: float | None = None
+    batch_id: str | None = None
+    simulated: bool = False
 
 
 @dataclass(kw_only=True)
@@ -470,6 +520,8 @@ Entry: TypeAlias = (
     | CallReserved
     | CallAnswered
     | CallFailed
+    | BatchCollected
+    | BatchNoted
     | HookRan
     | ToolChecked
     | SubagentStarted

@@ -69,7 +69,11 @@ class Permissions(Spec):
 
 @dataclass(frozen=True, kw_only=True)
 class DataPolicy(Spec):
-    """Where a workflow's data may go: to these models only, and for inference in this region only."""
+    """Where a workflow's data may go: to these models only, and for inference in this region only.
+
+    `zero_retention` refuses the features for which the API keeps data whatever your agreement says: Message Batches.
+    """
 
     models: Annotated[Sequence[str], Field(min_length=1)] | None = None
     region: Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*$")] | None = None
+    zero_retention: bool = False

@@ -1,5 +1,6 @@
 """What a run returns: a success, a pause or a failure, told apart by `subtype`."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Any, Generic, Literal, NoReturn
@@ -28,7 +29,7 @@ ErrorSubtype = Literal[
     "error_api",
     "error_during_execution",
 ]
-ErrorCause = Literal["key_refused", "unreachable", "batch_cap", "model_not_found", "withdrawn"]
+ErrorCause = Literal["key_refused", "unreachable", "batch_cap", "model_not_found", "cancelled", "withdrawn"]
 LIMIT_SUBTYPES = ("error_max_turns", "error_max_budget_usd", "error_max_budget_tokens", "error_timeout")
 
 
@@ -161,18 +162,23 @@ class Fact(Value):
 
 
 class Pending(Value):
-    """Something that a paused run waits for. A question has `question`; the other kinds have `call`.
+    """Something that a paused run waits for. A question has `question`; an approval or a doubt has `call`.
 
+    One of the kind `batch` is a model call in a message batch, and takes no answer.
     `reason` says why a call needs approval, and `expires_at` when that becomes a denial.
     """
 
     id: str
-    kind: Literal["approval", "question", "in_doubt"]
+    kind: Literal["approval", "question", "in_doubt", "batch"]
     step: str
     call: ToolCall | None = None
     question: str | None = None
     reason: str | None = None
     expires_at: datetime | None = None
+
+
+def waits_for_batch(pending: Iterable[Pending]) -> bool:
+    return any(item.kind == "batch" for item in pending)
 
 
 class StepError(Value):
@@ -234,7 +240,7 @@ class Success(RunSummary, Generic[OutputT]):
 
 
 class Paused(RunSummary):
-    """The run waits for people. `Router.resume` takes their answers."""
+    """The run waits for people, whose answers `Router.resume` takes, or for a message batch."""
 
     subtype: Literal["paused"] = "paused"
     pending: list[Pending]

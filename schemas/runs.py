@@ -10,9 +10,9 @@ from pydantic import Field
 
 from tierroute.schemas.results import Cost, ErrorSubtype, Pending, Value
 
-RunSubtype = Literal["queued", "running", "interrupted", "paused", "success", ErrorSubtype]
-RunKind = Literal["run", "call", "thread"]
-OPEN_SUBTYPES = ("queued", "running", "interrupted", "paused")
+RunSubtype = Literal["queued", "running", "interrupted", "waiting", "paused", "success", ErrorSubtype]
+RunKind = Literal["run", "call", "thread", "batch"]
+OPEN_SUBTYPES = ("queued", "running", "interrupted", "waiting", "paused")
 
 
 class SpendLine(NamedTuple):
@@ -39,11 +39,14 @@ class SpendLine(NamedTuple):
 class RunInfo(Value):
     """One line of a list of runs. A run is `queued` while it waits for a worker, and `interrupted` if its worker died.
 
+    It is `waiting` while a model call of it is in a message batch, or is to go into the next.
+
     Attributes:
         origin: For a fork, the run that its line of forks began with.
         name: That of the router or wrapped client that started it, as is `version`.
         thread: The id of the chat that it is a turn of.
-        kind: A `call` is one call of a wrapped client. A `thread` is a chat's own record, and no run.
+        kind: A `call` is one call of a wrapped client. A `thread` is a chat's own record, and no run. Nor is a `batch`,
+            which notes the message batches of one `batch_id`.
         spend: For sums of cost, once it has stopped. Without it, they read its journal. `model_dump` leaves it out.
     """
 
@@ -64,6 +67,24 @@ class RunInfo(Value):
     thread: str | None = None
     kind: RunKind = "run"
     spend: list[SpendLine] | None = Field(default=None, exclude=True, repr=False)
+
+
+class BatchProgress(Value):
+    """Where a batch that uses the Message Batches API stands. The API tells nothing of a message batch until it ends.
+
+    Attributes:
+        items: How many this pass has read. `finished` of them have their result.
+        requests: The model calls that are with the API.
+        message_batches: The API's ids of the message batches that hold them.
+        in_doubt: The message batches that got no answer when they were sent, and are being looked for.
+    """
+
+    batch_id: str
+    items: int
+    finished: int
+    requests: int
+    message_batches: list[str]
+    in_doubt: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from tierroute.schemas.limits import Budget
 from tierroute.schemas.models import REGIONAL_MULTIPLIER, Model
 from tierroute.schemas.money import MONEY, exact_arithmetic
 from tierroute.schemas.spec import exact
-from tierroute.steps.costs.pricing import MILLION
+from tierroute.steps.costs.pricing import BATCH_MULTIPLIER, MILLION
 from tierroute.steps.outcomes import StepFailed
 
 COUNT_MARGIN = Decimal("1.1")
@@ -78,6 +78,12 @@ class WorstCase(NamedTuple):
         input_price, output_price = exact(max(rates)), exact(max(p.output for p in tiers))
         scale = regional_multiplier / MILLION
         return cls(input_tokens, input_tokens * input_price * scale, output_price * scale)
+
+    @exact_arithmetic
+    def in_batch(self) -> "WorstCase":
+        return WorstCase(
+            self.input_tokens, self.input_usd * BATCH_MULTIPLIER, self.usd_per_output_token * BATCH_MULTIPLIER
+        )
 
     @exact_arithmetic
     def usd(self, max_tokens: int) -> Decimal:

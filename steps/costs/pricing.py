@@ -17,8 +17,7 @@ MILLION = 1_000_000
 
 # A refusal that comes before any output is free, except in these categories.
 _BILLED_REFUSALS = {"bio", "frontier_llm", "reasoning_extraction"}
-# A gateway or a wrapped client may ask for these.
-FAST_MULTIPLIER, _BATCH_MULTIPLIER = Decimal(2), Decimal("0.5")
+FAST_MULTIPLIER, BATCH_MULTIPLIER = Decimal(2), Decimal("0.5")
 # Gateways spell ids in ways of their own, such as anthropic/claude-sonnet-5.5:beta.
 _CLAUDE_NAME = re.compile(r"claude-[a-z]+-\d{1,2}([-.]\d{1,2})?(?!\d)")
 
@@ -52,7 +51,7 @@ def bill(
     if reported.get("speed") == "fast":
         usd *= FAST_MULTIPLIER
     if reported.get("service_tier") == "batch":
-        usd *= _BATCH_MULTIPLIER
+        usd *= BATCH_MULTIPLIER
     return usage, usd + searches * WEB_SEARCH_USD
 
 
