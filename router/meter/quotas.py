@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,15 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from tierroute.router.store import Exhausted
+from tierroute.router.store.earmarks import Earmark
 from tierroute.router.store.lease import HeldLease
 from tierroute.schemas.limits import Quota
 from tierroute.steps.costs.ceiling import dollars
 from tierroute.steps.outcomes import Halt, StepFailed
 
 BATCH_CAP = "the cap on the batch"
+IDLE_SECONDS = 5.0
+"""How long a run keeps its place in a quota between two calls."""
 _LONGEST_POLL_SECONDS = 0.25
 
 
@@ -23,6 +27,11 @@ class Grant(NamedTuple):
 
     call_id: str
     usd: Decimal
+
+
+def _lone_call(usd: Decimal) -> Earmark:
+    """A call that is no part of a run gives way to the runs that have begun, and has nothing kept for it."""
+    return Earmark(Decimal(0), time.time(), is_new=True, idle_seconds=IDLE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -35,12 +44,14 @@ class Quotas:
     cap: Quota | None
     pause: Callable[[float], Awaitable[None]] | None = None
     """How to wait between tries, if not on the event loop. It may raise `StepFailed` to give up."""
+    earmark_for: Callable[[Decimal], Earmark] = _lone_call
+    """Given the worst case of a call, what to keep for the calls that may follow it."""
 
     def __bool__(self) -> bool:
         return bool(self.quotas)
 
     async def reserve(self, least: Decimal, most: Decimal) -> Grant:
-        """Waits while only open calls are in the way. Raises `StepFailed` or `Halt` if too little is left."""
+        """Waits for open calls and earlier runs that are in the way. Raises `StepFailed` or `Halt` at too little."""
         call_id, delay = uuid.uuid4().hex, 0.005
         # Polling, because the other calls may be in other processes.
         while (granted := await self._try_to_reserve(call_id, least, most)) is None:
@@ -55,7 +66,7 @@ class Quotas:
 
     async def _try_to_reserve(self, call_id: str, least: Decimal, most: Decimal) -> Decimal | Exhausted | None:
         try:
-            return await self.lease.reserve(call_id, self.quotas, self.tenant, least, most)
+            return await self.lease.reserve(call_id, self.quotas, self.tenant, least, most, self.earmark_for(most))
         except asyncio.CancelledError:  # It went through all the same, and nothing will be sent.
             await self.lease.settle(call_id, Decimal(0))
             raise

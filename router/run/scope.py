@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +11,7 @@ from tierroute.router.backend.protocol import RouterBackend
 from tierroute.router.meter.meter import Meter
 from tierroute.router.meter.quotas import Quotas
 from tierroute.router.meter.retries.throttle import Throttles
+from tierroute.router.run.earmarks import earmark_of
 from tierroute.router.run.events import Listener
 from tierroute.router.run.journal import Journal, record
 from tierroute.router.run.observers import Observers
@@ -80,7 +81,10 @@ class AgentScope:
         # Two with one name and period share a total, and the lower binds.
         by_total = {(q.name, q.per, q.per_tenant): q for q in sorted(given, key=attrgetter("usd"), reverse=True)}
         binding = [*by_total.values(), *([self.cap] if self.cap else [])]
-        return Quotas(self.journal.held_lease, binding, self.state.root.header.tenant, self.cap)
+        earmark_for = partial(earmark_of, self.workflow, self.state)
+        return Quotas(
+            self.journal.held_lease, binding, self.state.root.header.tenant, self.cap, earmark_for=earmark_for
+        )
 
     @cached_property
     def meter(self) -> Meter:

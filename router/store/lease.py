@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from tierroute.router.store import CallReservingStore, Exhausted, Lease, Store, lost
-from tierroute.router.store.access import appended_at_once, in_store, is_in_memory, reserves_by_call
+from tierroute.router.store.access import appended_at_once, in_store, is_in_memory, keeps_earmarks, reserves_by_call
+from tierroute.router.store.earmarks import Earmark, EarmarkingStore
 from tierroute.schemas.errors import LeaseLostError, StoreError
 from tierroute.schemas.journal import Entry
 from tierroute.schemas.limits import Quota
@@ -67,9 +68,18 @@ class HeldLease:
             await self._call(self.store.append, self.lease, entries, info)
 
     async def reserve(
-        self, call_id: str, quotas: Sequence[Quota], tenant: str | None, least: Decimal, most: Decimal
+        self,
+        call_id: str,
+        quotas: Sequence[Quota],
+        tenant: str | None,
+        least: Decimal,
+        most: Decimal,
+        earmark: Earmark | None = None,
     ) -> Decimal | Exhausted | None:
         """`None` while other calls are in the way. A plain `Store` has one reservation a lease, so calls take turns."""
+        if earmark and self._earmarking is not None:
+            reserve = self._earmarking.reserve_in_order
+            return await self._call(reserve, self.lease, call_id, quotas, tenant, least, most, earmark)
         if self._by_call is not None:
             return await self._call(self._by_call.reserve_call, self.lease, call_id, quotas, tenant, least, most)
         if self._open_call is not None:
@@ -114,6 +124,10 @@ class HeldLease:
     @cached_property
     def _by_call(self) -> CallReservingStore | None:
         return self.store if reserves_by_call(self.store) else None
+
+    @cached_property
+    def _earmarking(self) -> EarmarkingStore | None:
+        return self.store if keeps_earmarks(self.store) else None
 
     async def _call(self, method: Callable[..., T], *arguments: Any) -> T:
         self.require()
