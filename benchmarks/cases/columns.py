@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from tierroute.benchmarks.cases.case import Case
 from tierroute.benchmarks.cases.cells import expected_fields, is_empty, list_of_replies, text_of, yes_or_no
+from tierroute.benchmarks.cases.conversations import Conversation, conversation_in
 from tierroute.benchmarks.cases.warnings import GroupedWarnings
 from tierroute.router.readers.tables.header import column_key, missing_column
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.spec import suggest
 
-_ROLES = ("id", "text", "group", "replies", "must_pass", "expected")
+_ROLES = ("id", "text", "messages", "group", "replies", "must_pass", "expected")
 _REPLY = re.compile(r"reply(?:[. _]?(\d{1,6}))?")
 _REPEATED = re.compile(r"(.*) \(\d+\)")
 """How `read_rows` names the second column of one name."""
@@ -40,15 +41,19 @@ class CaseColumns:
         self._warnings = warnings
         self._roles: dict[str, list[str]] = {}
         self._groups: dict[str, str] = {}
+        self._passed_over: set[str] = set()
 
     def column(self, role: str) -> str:
         return self._mapped.get(role, role)
+
+    def is_named(self, role: str) -> bool:
+        return role in self._mapped
 
     def is_label(self, column: str) -> bool:
         return any(role.startswith("expected") for role in self._roles_of(column))
 
     def unused(self) -> list[str]:
-        return [column for column, roles in self._roles.items() if not roles]
+        return [column for column, roles in self._roles.items() if not roles or column in self._passed_over]
 
     def require_mapped(self, where: str) -> None:
         """Only at the end, since a line of JSON may leave out what it has no value for."""
@@ -61,17 +66,38 @@ class CaseColumns:
         expected = expected_fields(
             {role: value for role, value in values.items() if role.startswith("expected")}, where
         )
-        text, replies = source.text or text_of(values.get("text")), _replies(values, where)
+        said, replies = self._said(source, values), _replies(values, where)
         must_pass = yes_or_no(values.get("must_pass"), where)
-        if not text and (expected or replies or must_pass):
-            problem = f"{where} has {'replies' if replies and not expected else 'labels'} and no text"
-            raise InputError(f"{problem} in the column {self.column('text')!r}; fill it in, or delete the row")
-        if not text:
+        if said is None and (expected or replies or must_pass):
+            raise self._no_text(source, "replies" if replies and not expected else "labels")
+        if said is None:
             self._warnings.add("Left out, with no text and no label", source.place)
             return None
         case_id = text_of(values.get("id")) or source.id or str(number)
         group = self._group(values.get("group"))
-        return Case(case_id, text, expected, replies, group, must_pass, source.email, source=where)
+        text, message, earlier, history = said
+        return Case(
+            case_id, text, expected, replies, group, must_pass, message, earlier=earlier, history=history, source=where
+        )
+
+    def _said(self, source: Source, values: Mapping[str, Any]) -> Conversation | None:
+        text = source.text or text_of(values.get("text"))
+        if "messages" not in values:
+            return Conversation(text, source.email) if text else None
+        if text:
+            raise InputError(f"{source.where} has both a text and messages; keep one")
+        warnings: dict[str, None] = {}
+        conversation = conversation_in(values["messages"], source.where, warnings.setdefault)
+        for warning in warnings:
+            self._warnings.add(warning, source.place)
+        return conversation
+
+    def _no_text(self, source: Source, has: str) -> InputError:
+        column = self.column("text" if self.column("text") in source.cells else "messages")
+        remedy = "fill it in, or delete the row"
+        if column != "messages" and not is_empty(source.cells.get("messages")):
+            remedy = "to read `messages` beside it, name that column, as with --messages-column messages"
+        return InputError(f"{source.where} has {has} and no text in the column {column!r}; {remedy}")
 
     def _group(self, value: Any) -> str | None:
         """In its first spelling, since a group that is split in two would overstate the evidence."""
@@ -84,10 +110,17 @@ class CaseColumns:
         for column, value in source.cells.items():
             if column not in self._roles:
                 self._roles[column] = self._roles_of(column)
+            if self._roles[column] == ["messages"] and not self._takes_messages(source):
+                self._passed_over.add(column)
+                continue
             for role in () if is_empty(value) else self._roles[column]:
                 if values.setdefault(role, value) != value:
                     raise InputError(f"{source.where}: two columns give {role!r}, and they differ; rename one")
         return values
+
+    def _takes_messages(self, source: Source) -> bool:
+        """Beside a text, a column of that name may be anything, such as a count."""
+        return self.is_named("messages") or not (source.email or self.column("text") in source.cells)
 
     def _roles_of(self, column: str) -> list[str]:
         if mapped := [role for role, name in self._mapped.items() if name == column]:

@@ -64,5 +64,8 @@ def _sources(path: Path, layout: CaseColumns, warnings: GroupedWarnings) -> Iter
         return folder_sources(path, layout, warnings)
     if path.suffix.lower() == ".eml":
         raise InputError(f"{path} is one email; give the folder that holds the emails")
-    rows = read_rows(path, required=[layout.column("text")])
+    # A column that the user has named is the one that must not be missing.
+    first, other = sorted(("text", "messages"), key=lambda role: not layout.is_named(role))
+    may_stand_in = first == "messages" or layout.is_named(other) or not layout.is_named(first)
+    rows = read_rows(path, required=[layout.column(first)], or_else=layout.column(other) if may_stand_in else None)
     return (Source(f"{path}, line {row.line}", f"line {row.line}", {**row.cells, **row.numbers}) for row in rows)

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tierroute.benchmarks.cases.case import Case
+from tierroute.benchmarks.cases.case import Case, said_before
 from tierroute.benchmarks.cases.matching import label
 from tierroute.router.readers.tables.header import column_key
 
 
 class Duplicates(NamedTuple):
-    """Cases with the same text and replies, and the fields of which they expect different values."""
+    """Cases with the same messages and replies, and the fields of which they expect different values."""
 
     ids: list[str]
     conflicts: list[str]
@@ -27,9 +27,10 @@ def label_counts(cases: Iterable[Case]) -> dict[str, dict[str, int]]:
 
 def duplicates(cases: Sequence[Case]) -> list[Duplicates]:
     """Letter case and spacing make no difference."""
-    alike: defaultdict[tuple[str, ...], list[Case]] = defaultdict(list)
+    alike: defaultdict[object, list[Case]] = defaultdict(list)
     for case in cases:
-        alike[tuple(map(column_key, (case.text, *case.replies)))].append(case)
+        before = tuple((role, column_key(text)) for role, text in said_before(case))
+        alike[before, tuple(map(column_key, (case.text, *case.replies)))].append(case)
     return [
         Duplicates([case.id for case in same], [field for field, seen in label_counts(same).items() if len(seen) > 1])
         for same in alike.values()

@@ -96,6 +96,8 @@ async def acompare(
     """The async form of `compare`."""
     given = _Options(**options)  # type: ignore[arg-type]
     entrants, labelled = designs_of(designs), cases_of(cases, has_scorer=given.scorer is not None)
+    for design in entrants:
+        design.require_able(labelled)
     for design in entrants if given.scorer is None else ():
         require_fields(design, labelled)
     labelled, label_warnings = (
@@ -115,7 +117,7 @@ async def acompare(
 
 
 @exact_arithmetic
-def worst_case_usd(designs: Sequence[Design], trials_each: int) -> Decimal:
+def worst_case_usd(designs: Sequence[Design], cases: Sequence[Case], repeats: int) -> Decimal:
     """Of the workflows. A callable's cost is not known in advance."""
     workflows = (design for design in designs if isinstance(design, WorkflowDesign))
-    return sum((design.worst_case_usd or Decimal(0) for design in workflows), Decimal(0)) * trials_each
+    return sum((design.most_usd([case]) for design in workflows for case in cases), Decimal(0)) * repeats

@@ -29,7 +29,7 @@ def conclude(
 ) -> Comparison:
     cases = {case.id: case for case in labelled}
     escalation = _escalation_in(labelled) if escalation is None else escalation
-    reports = [report_on(each.name, trials[each.name], cases, each.worst_case_usd, escalation) for each in designs]
+    reports = [report_on(each.name, trials[each.name], cases, each.most_usd(labelled), escalation) for each in designs]
     singles, routed = ([each.name for each in reports if test(each)] for test in (is_single, is_routed))
     reports = [
         each.model_copy(update={"mix": mix_for(each.name, singles, trials)}) if each.name in routed else each

@@ -19,7 +19,7 @@ from tierroute.steps.outputs.output_type import WHOLE
 from tierroute.steps.values.conversion import Unconvertible, to_data, to_data_with_gaps
 
 FilePath: TypeAlias = str | os.PathLike[str]
-Competitor: TypeAlias = Router[Any] | FilePath | SavedDesign | Callable[[str], Any]
+Competitor: TypeAlias = Router[Any] | FilePath | SavedDesign | Callable[..., Any]
 
 
 def designs_of(designs: Mapping[str, Competitor]) -> list[Design]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-from tierroute.benchmarks.cases.case import Case
+from tierroute.benchmarks.cases.case import Case, said_before
 from tierroute.benchmarks.compare.html.words import fields
 from tierroute.benchmarks.compare.results.report import ComparisonReport
 from tierroute.benchmarks.compare.results.trial import Trial
@@ -32,13 +32,15 @@ class ShownCase:
     """A case as the page shows it, with the trials that differ on it."""
 
     case: Case
+    before: str
     text: str
     expected: str
     sides: list[ShownTrial]
 
     @property
     def size(self) -> int:
-        return len(self.text) + len(self.expected) + sum(len(side.output) + len(side.timeline) for side in self.sides)
+        texts = len(self.before) + len(self.text) + len(self.expected)
+        return texts + sum(len(side.output) + len(side.timeline) for side in self.sides)
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ def _shown(comparison: ComparisonReport, position: int) -> ShownCase:
     wanted |= dict.fromkeys(lost, "wrong") | dict.fromkeys(won, "correct")
     sides = [_side(name, trials[name], outcome) for name, outcome in wanted.items()]
     expected = clip(fields(dict(case.expected)), _LONGEST_TEXT) if case.expected else ""
-    return ShownCase(case, clip(case.text, _LONGEST_TEXT), expected, sides)
+    before = "\n".join(f"{role}: {text}" for role, text in said_before(case))
+    return ShownCase(case, clip(before, _LONGEST_TEXT), clip(case.text, _LONGEST_TEXT), expected, sides)
 
 
 def _side(design: str, repeats: Sequence[Trial], outcome: str) -> ShownTrial:

@@ -1,18 +1,21 @@
 """What can compete in a comparison: a workflow, any callable, or an earlier result."""
 
+import inspect
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import KW_ONLY, dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
-from tierroute.benchmarks.cases.case import Case
+from tierroute.benchmarks.cases.case import Case, said_before
 from tierroute.benchmarks.compare.results.trial import CAP_IS_REACHED, CAPPED, Trial
 from tierroute.benchmarks.compare.trials.backend import TrialBackend
 from tierroute.benchmarks.compare.trials.fingerprint import fingerprint
 from tierroute.benchmarks.compare.trials.observing import observed
 from tierroute.benchmarks.compare.trials.outline import function_outline, is_told_by_outline, workflow_outline
+from tierroute.benchmarks.compare.trials.playing import Player
 from tierroute.benchmarks.compare.trials.recording import Recording
 from tierroute.benchmarks.compare.trials.sandbox import function_for, stubbed_writes
 from tierroute.benchmarks.compare.trials.spend_cap import Account
@@ -20,22 +23,18 @@ from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.lifecycle.driver import LocalDriver
 from tierroute.router.lifecycle.engine import Engine
 from tierroute.router.router import Router
-from tierroute.router.run.events import Listener
-from tierroute.router.run.requests import ResumeRequest, RunRequest
 from tierroute.router.store.memory import MemoryStore
 from tierroute.router.threads import call_user_code, within
 from tierroute.router.workflow import summary
 from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.errors import InputError, TierrouteError, describe
-from tierroute.schemas.journal import Entry
-from tierroute.schemas.messages import Answer
-from tierroute.schemas.money import MONEY
-from tierroute.schemas.results import Pending, Result
+from tierroute.schemas.limits import Budget
+from tierroute.schemas.money import MONEY, exact_arithmetic
+from tierroute.schemas.results import Result
 from tierroute.schemas.spec import Dollars, exact
 from tierroute.steps.outputs.output_type import OutputType, described, shape_of
-from tierroute.steps.state.run_state import RunState
 from tierroute.steps.tools.tool import return_hint
-from tierroute.steps.values.json_data import digest
+from tierroute.steps.values.json_data import as_text, digest
 from tierroute.steps.values.shapes import ANYTHING, Shape
 
 _CALLABLE_SECONDS = 600
@@ -61,7 +60,6 @@ class Design(ABC):
     """One competitor in a comparison."""
 
     name: str
-    worst_case_usd: Decimal | None = None
     fields: Sequence[str] = ()
     """Those that its output can have, if all are known."""
     shape: Shape = ANYTHING
@@ -72,6 +70,14 @@ class Design(ABC):
     def fingerprint(self) -> str | None:
         """Changes with the design, so that a finished trial is reused only for the design that made it."""
         return None
+
+    def most_usd(self, cases: Sequence[Case]) -> Decimal | None:
+        """The most that one of these cases can cost, if that is known."""
+        return None
+
+    def require_able(self, cases: Sequence[Case]) -> None:
+        """Refuses cases that it has no way to take, before anything is spent."""
+        return
 
     @abstractmethod
     async def attempt(self, case: Case, repeat: int, recording: Recording, account: Account) -> Trial:
@@ -88,7 +94,7 @@ class WorkflowDesign(Design):
         self.name = name
         self._setup, self._workflow = router.setup, router.workflow
         self._make_deps = self._workflow.sandbox.make_deps or self._setup.make_deps
-        self.worst_case_usd = summary.ceiling(self._workflow, self._workflow.steps)
+        self._run_usd = summary.ceiling(self._workflow, self._workflow.steps)
         self.fields, self.outline = _output_fields(self._workflow), workflow_outline(self._setup)
         self.shape = Shape.union(map(shape_of, _output_types(self._workflow)))
         if subagent := self._setup.subagent_with_own_client:
@@ -107,65 +113,50 @@ class WorkflowDesign(Design):
     def fingerprint(self) -> str:
         return fingerprint(self._setup)
 
+    @exact_arithmetic
+    def most_usd(self, cases: Sequence[Case]) -> Decimal:
+        """Each turn has fresh budgets, and each but the first may begin with a summary that has its own."""
+        later_usd = self._run_usd + exact(Budget().with_step_defaults().usd or 0) if self._run_usd else self._run_usd
+        if (limit := self._workflow.budget.usd) is not None:
+            later_usd = min(later_usd, exact(limit))
+        later_turns = max(len(case.earlier) for case in cases)
+        return self._run_usd + later_turns * later_usd if later_turns else self._run_usd
+
     async def attempt(self, case: Case, repeat: int, recording: Recording, account: Account) -> Trial:
         tape, salt = recording.tape(self.name, case.id, repeat), digest(recording.salt, self.name, repeat)
         backend, store = TrialBackend(self._setup.backend, tape, account, salt=salt), MemoryStore()
         setup = replace(self._setup, backend=backend, store=store)
         engine = Engine(setup, LocalDriver(setup, function_for(self._workflow), quotas_of=lambda _: ()))
         deps = await call_user_code(self._make_deps) if self._make_deps else None
-        started = time.perf_counter()
+        started, by_run = time.perf_counter(), dict[str, Result[Any]]()
         try:
-            result = await _see_through(engine, case, RunRequest(case.message or case.text, deps=deps), account)
+            async with aclosing(Player(engine, case, deps, account).results()) as results:
+                async for result in results:
+                    by_run[result.run_id] = result
+                    if backend.failure:  # The trial is dropped, so later turns would be paid for in vain.
+                        break
         except InputError as error:
             return Trial(case=case.id, subtype="bad_case", reason=str(error))
         backend.finish()
-        trial = observed(case, result, Archive(store).state(result.run_id), self._workflow)
+        trial = observed(case, [*by_run.values()], [*map(Archive(store).state, by_run)], self._workflow)
         if result.subtype == "success":
             trial.take_output(result.output)
         trial.seconds = time.perf_counter() - started + backend.replayed_seconds
         if result.subtype == "error_quota" and result.cause == "batch_cap":
             trial.subtype, trial.reason = CAPPED, CAP_IS_REACHED
-            trial.cost_usd = MONEY.subtract(result.cost_usd, account.refused_usd)
+            trial.cost_usd = MONEY.subtract(trial.cost_usd or Decimal(0), account.refused_usd)
         elif failure := backend.failure:  # Even if an edge led on from it, the design did not get its chance.
             trial.subtype, trial.reason = "error_api", str(failure)
         return trial
 
 
-class _Accountant(Listener):
-    """Tells the account of each entry of the run at once. Nothing is streamed."""
-
-    def __init__(self, account: Account) -> None:
-        super().__init__(None, (), ())
-        self._account = account
-
-    def saw(self, entry: Entry, state: RunState) -> None:
-        self._account.saw(entry)
-
-
-async def _see_through(engine: Engine, case: Case, request: RunRequest, account: Account) -> Result[Any]:
-    """Approve every call, as none is real, and answer questions for as long as the case has replies."""
-    listener, cap = _Accountant(account), account.quota()
-    result, replies = await engine.start(request, listener, cap=cap), iter(case.replies)
-
-    def answer_to(item: Pending) -> Answer | None:
-        if item.kind == "approval":
-            return Answer(item.id, approve=True)
-        reply = next(replies, None) if item.kind == "question" else None
-        return Answer(item.id, reply=reply) if reply else None
-
-    while result.subtype == "paused" and (answers := list(filter(None, map(answer_to, result.pending)))):
-        result = await engine.resume(
-            ResumeRequest(result.run_id, answers=answers, deps=request.deps), listener, cap=cap
-        )
-    return result
-
-
 class CallableDesign(Design):
-    """It is given a case's text, and nothing else."""
+    """It is given a case's text and, if it has a parameter `history`, what was said before."""
 
-    def __init__(self, name: str, fn: Callable[[str], Any]) -> None:
+    def __init__(self, name: str, fn: Callable[..., Any]) -> None:
         self.name, self._fn, self.shape = name, fn, shape_of(described(return_hint(fn)))
         self.outline, self.is_told_by_outline = function_outline(fn), is_told_by_outline(fn)
+        self._history = _history_parameter(fn)
 
     def fingerprint(self) -> str:
         return fingerprint(self._fn)
@@ -173,23 +164,66 @@ class CallableDesign(Design):
     def warnings(self) -> Iterator[str]:
         yield "a callable's writes and cache were not controlled, and its cost is its own word."
 
+    def require_able(self, cases: Sequence[Case]) -> None:
+        if not self._history and (chat := next((case for case in cases if case.earlier or case.history), None)):
+            remedy = "give it a parameter `history`, as in `def answer(text, history)`"
+            raise InputError(f"case {chat.id} is a conversation, and {self.name} takes only one message; {remedy}")
+
     async def attempt(self, case: Case, repeat: int, recording: Recording, account: Account) -> Trial:
         recording.refuse_to_replay(f"{self.name} has no result for case {case.id}, or it has changed")
-        await account.reserve()  # Of nothing, as its cost is unknown. It shows that the recording can be written.
-        trial, started = Trial(case=case.id, subtype="success"), time.perf_counter()
+        trial, before = Trial(case=case.id, subtype="success"), said_before(case)
+        texts = [*(text for _, text in before if case.earlier), case.text]
+        said, costs = [] if case.earlier else before, []
+        for number, text in enumerate(texts):
+            if number and account.is_cap_reached:
+                trial.subtype, trial.reason = CAPPED, CAP_IS_REACHED
+            if trial.subtype != "success":
+                trial.output = None
+                break
+            await account.reserve()  # Of nothing, as its cost is unknown. It shows that the recording can be written.
+            costs.append(await self._take_turn(trial, text, said))
+            account.charge(costs[-1] or Decimal(0))
+            said = [*said, ("user", text), ("assistant", as_text(trial.output))]
+        trial.cost_usd = _total(costs, is_whole=trial.subtype == "success")
+        trial.timeline = f"{self.name}: {trial.reason or 'returned'}"
+        return trial
+
+    async def _take_turn(self, trial: Trial, text: str, said: list[tuple[str, str]]) -> Decimal | None:
+        """Adds one call to the trial, and gives its cost if that is known."""
+        history = [{"role": role, "content": content} for role, content in said]
+        is_wanted = self._history and (history or self._history.default is self._history.empty)
+        trial.output, cost, started = None, None, time.perf_counter()
         try:
-            answer = await within(_CALLABLE_SECONDS, call_user_code(self._fn, case.text))
+            call = call_user_code(self._fn, text, **({"history": history} if is_wanted else {}))
+            answer = await within(_CALLABLE_SECONDS, call)
             attempt = answer if isinstance(answer, Attempt) else Attempt(answer)
-            trial.cost_usd = None if attempt.cost_usd is None else _valid_cost(attempt.cost_usd)
-            trial.tools, trial.model_calls, trial.simulated = [*attempt.tools], attempt.model_calls, attempt.simulated
+            cost = None if attempt.cost_usd is None else _valid_cost(attempt.cost_usd)
+            trial.tools += attempt.tools
+            trial.model_calls += attempt.model_calls
+            trial.simulated = trial.simulated or attempt.simulated
             trial.take_output(attempt.output)
         except Exception as error:
             trial.subtype = "error_api" if _is_outage(error) else "error_during_execution"
             trial.reason = describe(error)
-        trial.seconds = time.perf_counter() - started
-        trial.timeline = f"{self.name}: {trial.reason or 'returned'}"
-        account.charge(trial.cost_usd or Decimal(0))
-        return trial
+        trial.seconds += time.perf_counter() - started
+        return cost
+
+
+def _history_parameter(fn: Callable[..., Any]) -> inspect.Parameter | None:
+    """The first parameter takes the text, whatever its name."""
+    try:
+        _, *others = inspect.signature(fn).parameters.values()
+    except (ValueError, TypeError):
+        return None
+    by_name = (each for each in others if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return next((each for each in by_name if each.name == "history"), None)
+
+
+@exact_arithmetic
+def _total(costs: list[Decimal | None], *, is_whole: bool) -> Decimal | None:
+    """Unknown if an answer came without its cost. A trial that was cut short has what it is known to have spent."""
+    known = [cost for cost in costs if cost is not None]
+    return sum(known, Decimal(0)) if known and (len(known) == len(costs) or not is_whole) else None
 
 
 def _valid_cost(cost_usd: Dollars) -> Decimal:
@@ -213,6 +247,9 @@ class SavedDesign(Design):
     name: str
     trials: Mapping[tuple[str, int], Trial] = field(repr=False)
     worst_case_usd: Decimal | None = None
+
+    def most_usd(self, cases: Sequence[Case]) -> Decimal | None:
+        return self.worst_case_usd
 
     async def attempt(self, case: Case, repeat: int, recording: Recording, account: Account) -> Trial:
         trial = self.trials.get((case.id, repeat))

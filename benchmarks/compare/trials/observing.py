@@ -1,7 +1,7 @@
-"""Reads a finished run as a trial."""
+"""Reads the finished runs of one case as a trial."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -20,34 +20,44 @@ _MAX_LINES, _MAX_QUOTED = 60, 200
 
 
 @exact_arithmetic
-def observed(case: Case, result: Result[Any], state: RunState, workflow: Workflow) -> Trial:
-    """All but its output, whose serializers are the user's code."""
+def observed(case: Case, results: Sequence[Result[Any]], states: Sequence[RunState], workflow: Workflow) -> Trial:
+    """All but its output, whose serializers are the user's code. Its ending, path and draft are the last turn's."""
     reviews = {name for name, step in workflow.steps.items() if step.as_reviewer}
+    receipt = [line for result in results for line in result.receipt]
     cost_by_model: dict[str, Decimal] = {}
-    for line in result.receipt:
+    for line in receipt:
         cost_by_model[line.model] = cost_by_model.get(line.model, Decimal(0)) + line.cost_usd
-    replies = (entry for entry in state.entries if isinstance(entry, journal.CallAnswered))
+    replies = (entry for state in states for entry in state.entries if isinstance(entry, journal.CallAnswered))
     return Trial(
         case=case.id,
-        subtype=result.subtype,
-        reason=_reason(result),
-        cost_usd=result.cost_usd,
-        path=result.path,
+        subtype=results[-1].subtype,
+        reason=_reason(results[-1]),
+        cost_usd=sum((result.cost_usd for result in results), Decimal(0)),
+        path=results[-1].path,
         cost_by_model=cost_by_model,
-        model_calls=sum(line.calls for line in result.receipt),
+        model_calls=sum(line.calls for line in receipt),
         stop_reasons=dict(Counter(str(reply.stop_reason) for reply in replies)),
-        tools=[done.call.name for done in state.evidence if not any(done is held.outcome for held in state.proposals)],
-        prompt_tokens=result.usage.prompt_tokens,
-        cached_tokens=result.usage.cache_read_input_tokens,
-        questions=sum(item.kind == "question" for item in state.asked.values()),
-        recovered=[error.subtype for error in result.recovered],
-        fault=next(_faults(state), None),
-        reviews=sum(step in reviews for step in result.path),
-        review_usd=sum((line.cost_usd for line in result.receipt if line.step in reviews), Decimal(0)),
-        draft=_first_draft(state, reviews),
-        simulated=result.simulated,
-        timeline=_timeline(state),
+        tools=[name for state in states for name in _tools(state)],
+        prompt_tokens=sum(result.usage.prompt_tokens for result in results),
+        cached_tokens=sum(result.usage.cache_read_input_tokens for result in results),
+        questions=sum(item.kind == "question" for state in states for item in state.asked.values()),
+        recovered=[error.subtype for result in results for error in result.recovered],
+        fault=next((fault for state in states for fault in _faults(state)), None),
+        reviews=sum(step in reviews for result in results for step in result.path),
+        review_usd=sum((line.cost_usd for line in receipt if line.step in reviews), Decimal(0)),
+        draft=_first_draft(states[-1], reviews) if _messages_sent(states) > len(case.earlier) else None,
+        simulated=any(result.simulated for result in results),
+        timeline=_timeline(states, shows_messages=bool(case.earlier)),
     )
+
+
+def _messages_sent(states: Sequence[RunState]) -> int:
+    """A message begins a run or answers a question. Unlike one of the case's `replies`, it then has a `by`."""
+    return sum(1 + sum(bool(reply.by) for reply in state.replies.values()) for state in states)
+
+
+def _tools(state: RunState) -> list[str]:
+    return [done.call.name for done in state.evidence if not any(done is held.outcome for held in state.proposals)]
 
 
 def _reason(result: Result[Any]) -> str | None:
@@ -78,12 +88,15 @@ def _first_draft(state: RunState, reviews: set[str]) -> Any:
     return None if gap_in(draft) else draft
 
 
-def _timeline(state: RunState) -> str:
-    lines = [
-        f"{state.agent(entry.agent).prefix}{entry.step}: {line}"
-        for entry in state.entries
-        for line in _told(entry, state)
-    ]
+def _timeline(states: Sequence[RunState], *, shows_messages: bool) -> str:
+    lines = []
+    for state in states:
+        lines += [f"user: {_short(state.message_text)}"] if shows_messages else []
+        lines += [
+            f"{state.agent(entry.agent).prefix}{entry.step}: {line}"
+            for entry in state.entries
+            for line in _told(entry, state)
+        ]
     if len(lines) > _MAX_LINES:
         half = _MAX_LINES // 2
         lines = [*lines[:half], f"… {len(lines) - _MAX_LINES} more …", *lines[-half:]]

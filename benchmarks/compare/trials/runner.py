@@ -132,7 +132,7 @@ class Runner:
         if trial := self._finished(slot):
             self._reused[slot.design.name] += 1
         else:
-            worst = slot.design.worst_case_usd if isinstance(slot.design, WorkflowDesign) else None
+            worst = slot.design.most_usd([slot.case]) if isinstance(slot.design, WorkflowDesign) else None
             async with self._spending.account(slot.account, worst or Decimal(0)) as account:
                 trial = await self._attempted(slot, account)
         await score(trial, slot.case, self._scorer)

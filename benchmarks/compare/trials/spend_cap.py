@@ -98,6 +98,10 @@ class Account:
         """The meter reserves, sends and settles a call within one task, and many can be open at once."""
         return self._calls[asyncio.current_task()]
 
+    @property
+    def is_cap_reached(self) -> bool:
+        return self._spending.is_capped
+
     def quota(self) -> Quota | None:
         """For the run to fit `max_tokens` to. A trial that is not new has none, as it would bar paid replies too."""
         left = self._spending.left

@@ -69,6 +69,8 @@ def missing_column(keys: Sequence[str], required: Sequence[str], where: str) -> 
     known = [key[:40] for key in keys[:20] if key]
     # A column is more often named otherwise than mistyped, and "ticket" is no guess at "text".
     guess = suggest(missing, known, likeness=0.75)
+    if missing == "text" and "messages" in keys:
+        guess = f"only `compare` and `cases` read conversations from 'messages'; {guess}"
     return MissingColumnError(f"{where}: there is no column {missing!r}; {guess}", column=missing)
 
 

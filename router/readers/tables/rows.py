@@ -13,7 +13,7 @@ from tierroute.router.readers.files import read_lines
 from tierroute.router.readers.tables.delimited import read_delimited
 from tierroute.router.readers.tables.header import Record, column_key, distinct_keys, missing_column
 from tierroute.router.readers.tables.workbook import StoredNumber, read_workbook
-from tierroute.schemas.errors import InputError
+from tierroute.schemas.errors import InputError, MissingColumnError
 from tierroute.steps.values.json_data import as_text
 
 _WORKBOOKS = (".xlsx", ".xlsm")
@@ -47,8 +47,10 @@ def is_json_lines(path: Path) -> bool:
     return path.suffix.lower() in _JSON_LINES
 
 
-def read_rows(path: Path, *, required: Sequence[str]) -> Iterator[Row]:
+def read_rows(path: Path, *, required: Sequence[str], or_else: str | None = None) -> Iterator[Row]:
     """Every row that is not empty. The header is the first line that has the `required` columns, in any letter case.
+
+    A table without them may have the column `or_else` in their place, and so may each line of JSON.
 
     Raises:
         InputError: When the row is reached that cannot be read, or that could be read in two ways.
@@ -56,17 +58,29 @@ def read_rows(path: Path, *, required: Sequence[str]) -> Iterator[Row]:
     if path.suffix.lower() in _UNREADABLE:
         raise InputError(f"{path}: {path.suffix} files cannot be read; save it as xlsx or CSV")
     try:
+        yield from _read(path, required, or_else)
+    except MissingColumnError as missing:
+        if or_else is None or is_json_lines(path) or not path.is_file():  # A pipe cannot be read twice.
+            raise
+        try:
+            yield from _read(path, [or_else], None)
+        except MissingColumnError:
+            raise missing from None
+
+
+def _read(path: Path, required: Sequence[str], or_else: str | None) -> Iterator[Row]:
+    try:
         with path.open("rb") as file:
-            yield from _rows(file, path, required)
+            yield from _rows(file, path, required, or_else)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _rows(file: io.BufferedReader, path: Path, required: Sequence[str]) -> Iterator[Row]:
+def _rows(file: io.BufferedReader, path: Path, required: Sequence[str], or_else: str | None) -> Iterator[Row]:
     suffix, where = path.suffix.lower(), str(path)
     if is_json_lines(path):
-        lines = enumerate(read_lines(file, path), 1)
-        return (_json_row(number, line, required, f"{path}, line {number}") for number, line in lines if line.strip())
+        lines = ((number, line) for number, line in enumerate(read_lines(file, path), 1) if line.strip())
+        return (_json_row(number, line, required, or_else, f"{path}, line {number}") for number, line in lines)
     if suffix in _WORKBOOKS:
         return _named(*read_workbook(file, required, where), required, where)
     return _named(*read_delimited(read_lines(file, path), required, where), required, where)
@@ -90,10 +104,10 @@ class _Pairs(dict[str, Any]):
         self.pairs = pairs
 
 
-def _json_row(number: int, line: str, required: Sequence[str], where: str) -> Row:
+def _json_row(number: int, line: str, required: Sequence[str], or_else: str | None, where: str) -> Row:
     pairs = _json_pairs(line, where)
     keys = distinct_keys([column_key(key) for key, _ in pairs], required, where)
-    if not {*map(column_key, required)} <= {*keys}:
+    if not {*map(column_key, required)} <= {*keys} and not (or_else and column_key(or_else) in keys):
         raise missing_column(keys, required, where)
     return Row(number, {key: _tidy(value) for key, (_, value) in zip(keys, pairs, strict=True)})
 

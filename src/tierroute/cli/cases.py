@@ -38,14 +38,18 @@ def cases(file: Path, as_json: bool, **flags: Any) -> None:
 
 
 def _data(read: CaseFile) -> dict[str, Any]:
-    fields = ("id", "text", "expected", "replies", "group", "must_pass")
     return {
-        "cases": [{name: getattr(case, name) for name in fields} for case in read.cases],
+        "cases": [_case_data(case) for case in read.cases],
         "labels": label_counts(read.cases),
         "duplicates": [same._asdict() for same in duplicates(read.cases)],
         "unused_columns": read.unused_columns,
         "warnings": _warnings(read),
     }
+
+
+def _case_data(case: Case) -> dict[str, Any]:
+    before = [name for name in ("earlier", "history") if getattr(case, name)]
+    return {name: getattr(case, name) for name in ("id", *before, "text", "expected", "replies", "group", "must_pass")}
 
 
 def _warnings(read: CaseFile) -> list[str]:
@@ -58,17 +62,24 @@ def _warnings(read: CaseFile) -> list[str]:
 def _show_cases(labelled: Sequence[Case]) -> None:
     counts = {
         "groups": len({case.group for case in labelled if case.group}),
+        "sent message by message": sum(bool(case.earlier) for case in labelled),
+        "with a fixed history": sum(bool(case.history) for case in labelled),
         "with replies": sum(bool(case.replies) for case in labelled),
         "must pass": sum(case.must_pass for case in labelled),
     }
     details = "".join(f"; {name}: {count:,}" for name, count in counts.items() if count)
     say(f"{len(labelled):,} {'case' if len(labelled) == 1 else 'cases'}{details}", bold=True)
     rows = [
-        [_cut(case.id, 20), _cut(case.text, 42), _cut(", ".join(map(as_text, case.expected.values())), 32)]
+        [_cut(case.id, 20), _cut(_last_message(case), 42), _cut(", ".join(map(as_text, case.expected.values())), 32)]
         for case in labelled[:_CASES_SHOWN]
     ]
     say_table(["id", "text", "expected"], rows, align="<<<")
     _say_rest(len(labelled) - _CASES_SHOWN)
+
+
+def _last_message(case: Case) -> str:
+    before = len(case.earlier or case.history)
+    return f"(after {before:,}) {case.text}" if before else case.text
 
 
 def _show_labels(field: str, counts: dict[str, int], total: int) -> None:

@@ -132,6 +132,9 @@ def _run(flags: dict[str, Any], record: Path | None) -> Comparison:
     designs = designs_named(flags["designs"], flags["variants"], backend, baselines=flags["baselines"])
     scorer = from_python(flags["scorer"]) if flags["scorer"] else None
     cases = cases_of(cases_from(flags["cases"], flags), has_scorer=scorer is not None)
+    if flags["outcomes"] and (chat := next((case for case in cases if case.earlier), None)):
+        problem = f"case {chat.id} is sent message by message, and `calibrate` routes single messages"
+        raise InputError(f"--outcomes: {problem}; give the case the assistant's recorded turns too, or leave it out")
     escalation = settings(flags["escalation"], "--escalation") if flags["escalation"] else None
     _announce(designs, cases, flags, record)
     options = {name: flags[name] for name in ("repeats", "concurrency", "max_usd", "margin", "replay")}
@@ -149,7 +152,7 @@ def _announce(
     designs: Mapping[str, Competitor], cases: Sequence[Case], flags: dict[str, Any], record: Path | None
 ) -> None:
     entrants, cap = designs_of(designs), flags["max_usd"]
-    worst = api.worst_case_usd(entrants, len(cases) * flags["repeats"])
+    worst = api.worst_case_usd(entrants, cases, flags["repeats"])
     is_free = flags["simulate"] or flags["replay"]
     cost = f"By their budgets, the workflows cost at most {dollars(worst)}" + (", not billed" if is_free else "")
     if flags["baselines"]:

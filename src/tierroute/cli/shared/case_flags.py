@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _COLUMNS = {
     "text": "the message",
+    "messages": "a conversation, as a JSON list",
     "id": "each case's id",
     "group": "the group, such as a thread or a customer",
     "replies": "the replies to questions",
