@@ -87,6 +87,8 @@ def _asked(state: RunState, answer: Answer) -> Pending:
 
 
 def _entry(answer: Answer, item: Pending, by: str | None) -> AnswerGiven:
+    if item.kind == "batch":
+        raise InputError(f"{item.id} takes no answer: {item.reason}")
     field = _ANSWERED_WITH[item.kind]
     if [name for name in _ANSWERED_WITH.values() if getattr(answer, name) is not None] != [field]:
         raise InputError(f"{item.id} is of the kind {item.kind}, and takes only Answer(id, {field}=...)")

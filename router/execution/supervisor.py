@@ -11,7 +11,7 @@ from tierroute.router.run.budgets import Budgets
 from tierroute.router.run.scope import AgentScope
 from tierroute.router.threads import detached, uninterrupted
 from tierroute.schemas.journal import CallAnswered, ToolFinished
-from tierroute.schemas.results import ToolCall
+from tierroute.schemas.results import ToolCall, waits_for_batch
 from tierroute.steps.conversation.history import Conversation
 from tierroute.steps.costs.ceiling import OutputTokenRange
 from tierroute.steps.loop.turns import refusal
@@ -21,6 +21,8 @@ from tierroute.steps.stop_table import Verb, verb_for
 T = TypeVar("T")
 _TURN = 1
 """All of the step's tool calls are filed under one turn, and told apart by their ids."""
+_IDLE_ROUNDS = 100
+"""Rounds of the event loop. A stored result takes some twenty to reach the code, which may then ask for more."""
 
 
 class Supervisor:
@@ -114,7 +116,7 @@ class Supervisor:
 
     @property
     def _awaits_approval(self) -> bool:
-        return bool(self._stops) and all(isinstance(each, Pause) and not _is_doubt(each) for each in self._stops)
+        return bool(self._stops) and all(map(_is_for_a_decision, self._stops))
 
     async def _require_open(self) -> None:
         if self._is_over:
@@ -131,6 +133,9 @@ class Supervisor:
             return await asyncio.shield(task)
         except lets_through:
             raise
+        except Pause as pause:
+            await self._let_others_join_the_wave(pause)
+            self.stop(pause)
         except Exception as why:
             self.stop(why)
         except asyncio.CancelledError:
@@ -138,6 +143,14 @@ class Supervisor:
                 task.cancel()
             task.add_done_callback(self._see_to_abandoned)
             raise
+
+    async def _let_others_join_the_wave(self, pause: Pause) -> None:
+        """The code goes on until it has no more to ask, or each call of a `gather` would take its own wave."""
+        self._stops.append(pause)
+        idle_rounds = 0
+        while not self._is_over and idle_rounds < _IDLE_ROUNDS:
+            idle_rounds = 0 if self._running else idle_rounds + 1
+            await (asyncio.wait(self._running) if self._running else asyncio.sleep(0))
 
     def _see_to_abandoned(self, task: "asyncio.Task[Any]") -> None:
         """A refusal or a spent budget counts, even if the code has stopped waiting for that call."""
@@ -173,6 +186,10 @@ class Supervisor:
 
 def _is_doubt(why: BaseException) -> bool:
     return isinstance(why, Pause) and any(item.kind == "in_doubt" for item in why.pending)
+
+
+def _is_for_a_decision(why: BaseException) -> bool:
+    return isinstance(why, Pause) and not (_is_doubt(why) or waits_for_batch(why.pending))
 
 
 def _gravest(stops: list[BaseException]) -> BaseException:

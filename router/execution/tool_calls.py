@@ -16,7 +16,7 @@ from tierroute.router.run.stop_signal import StopSignal
 from tierroute.router.workflow.subagent import Subagent
 from tierroute.schemas.errors import ToolError
 from tierroute.schemas.journal import ToolFinished
-from tierroute.schemas.results import Pending, ToolCall
+from tierroute.schemas.results import Pending, ToolCall, waits_for_batch
 from tierroute.schemas.spec import suggest
 from tierroute.steps.outcomes import Pause
 from tierroute.steps.permissions.verdicts import is_hidden
@@ -50,7 +50,8 @@ class ToolCalls:
             # Reads can be made again, so their results go with the commit before the next model call or write.
             if self._kind(batch[0]) != "read":
                 await self._scope.journal.commit()
-            if pending and pending[-1].kind == "in_doubt":  # That write may still be running.
+            # A write in doubt may still be running, and a subagent that waits for a message batch has yet to end.
+            if pending and (pending[-1].kind == "in_doubt" or waits_for_batch(pending)):
                 break
         if pending:
             raise Pause(pending)

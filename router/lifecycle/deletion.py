@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from tierroute.router.lifecycle.forks import inherit, relatives
 from tierroute.router.run.journal import fold, info_of, is_as_listed
 from tierroute.router.store import Lease, Store, busy
-from tierroute.schemas.errors import StoreError
+from tierroute.schemas.errors import RunBusyError, StoreError
 from tierroute.schemas.journal import PastWrite
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.tools.past_writes import known_writes
@@ -34,6 +34,7 @@ def delete_due(store: Store, run_id: str, is_due: Callable[[RunState], bool]) ->
             return 0, []
         if not any(known_writes(state := fold(entries))):
             if is_gone := is_due(state):
+                _require_no_call_in_batch(state)
                 store.delete(lease)
             return int(is_gone), [run_id]
     # No run of a line can write without the lease on its first.
@@ -42,8 +43,17 @@ def delete_due(store: Store, run_id: str, is_due: Callable[[RunState], bool]) ->
         return _delete_from(store, line, is_due, first), [each.header.run_id for each in line]
 
 
+def _require_no_call_in_batch(state: RunState) -> None:
+    """Its paid result would be lost, its reservation never released, and its item sent again."""
+    if state.calls_in_batches:
+        run = f"run {state.header.run_id!r}"
+        raise RunBusyError(f"{run} has a call in a message batch; collect or cancel its batch first")
+
+
 def _delete_from(store: Store, line: list[RunState], is_due: Callable[[RunState], bool], first: Lease) -> int:
     due = sorted(filter(is_due, line), key=lambda each: each.header.run_id == first.run_id)
+    for each in due:
+        _require_no_call_in_batch(each)
     writes = [write for each in due for write in known_writes(each)]
     staying = list({*line} - {*due})
     # If none stays, the last to go is told, in case this is cut short.

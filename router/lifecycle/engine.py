@@ -24,7 +24,7 @@ from tierroute.router.threads import in_thread
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.journal import Entry, PastWrite, RunResumed, RunStarted
 from tierroute.schemas.limits import Quota
-from tierroute.schemas.results import Result
+from tierroute.schemas.results import Result, waits_for_batch
 from tierroute.schemas.spec import suggest
 from tierroute.steps.outcomes import can_go_on
 from tierroute.steps.state.run_state import RunState
@@ -97,13 +97,15 @@ class Engine:
             require_own(state.header, self.setup.name)
             return await self.resume_if_needed(held_lease, state, RunInputs(request.deps, listener, cap), request)
 
-    async def go_on(self, run_id: str, admit: Callable[[RunState], object]) -> Result[Any]:
+    async def go_on(
+        self, run_id: str, admit: Callable[[RunState], object], inputs: RunInputs | None = None
+    ) -> Result[Any]:
         """As `start` does for a known id, so no limit is tried again. `admit` can refuse the run by raising."""
         async with holding(self.store, run_id, self.lease_seconds) as held_lease:
             state = fold(await self.ask(Archive(self.store).journal, run_id))
             require_own(state.header, self.setup.name)  # Not as unknown, which would keep it from the right worker.
             admit(state)
-            return await self.resume_if_needed(held_lease, state, RunInputs())
+            return await self.resume_if_needed(held_lease, state, inputs or RunInputs())
 
     async def fork(self, request: ForkRequest) -> Result[Any]:
         entries = await self.ask(self.archive(request.tenant).journal, request.run_id)
@@ -194,6 +196,8 @@ def _has_work(state: RunState, answers: list[Entry], request: ResumeRequest | No
     assert state.stopped is not None
     if state.superseded:
         return False
+    if waits_for_batch(state.stopped.pending) and not state.calls_in_batches:
+        return True
     if state.stopped.pending:
         return bool(answers or expiries(state) or (request and request.budget))
     return can_go_on(state.stopped.error, by="run" if request is None else "new_budget" if request.budget else "resume")

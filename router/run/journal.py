@@ -10,8 +10,8 @@ from tierroute.router.meter.ledger import Queue
 from tierroute.router.run.spend import spend_of
 from tierroute.router.store.lease import HeldLease
 from tierroute.schemas.journal import CallFailed, Entry, RunStarted, RunStopped, SubagentStarted, WorkerLost
-from tierroute.schemas.results import StepError
-from tierroute.schemas.runs import RunInfo
+from tierroute.schemas.results import StepError, waits_for_batch
+from tierroute.schemas.runs import RunInfo, RunSubtype
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.values.branch_order import are_side_by_side
 
@@ -87,7 +87,7 @@ def info_of(state: RunState) -> RunInfo:
     return RunInfo(
         run_id=header.run_id,
         tenant=header.tenant,
-        subtype=error.subtype if error else "paused" if pending else "success" if stopped else "running",
+        subtype=subtype_of(state),
         step=state.visit.step if stopped else state.next_step or state.visit.step,
         pending=pending,
         retryable=bool(error and error.retryable),
@@ -105,6 +105,14 @@ def info_of(state: RunState) -> RunInfo:
     )
 
 
+def subtype_of(state: RunState) -> RunSubtype:
+    if (stopped := state.stopped) is None:
+        return "running"
+    if state.calls_in_batches or (stopped.pending and waits_for_batch(stopped.pending)):
+        return "waiting"
+    return stopped.error.subtype if stopped.error else "paused" if stopped.pending else "success"
+
+
 def is_as_listed(state: RunState, info: RunInfo) -> bool:
     """Whether no worker appended between the reading of the one and of the other."""
     return _updated_at(state) == info.updated_at
@@ -117,7 +125,7 @@ def _updated_at(state: RunState) -> datetime:
 def recover(state: RunState) -> None:
     """For a run that has not stopped, and that no worker has."""
     record(WorkerLost(), state)
-    for reserved in [request.reserved for request in state.attempts if request.outcome is None]:
+    for reserved in [each.reserved for each in state.attempts if each.outcome is None and not each.reserved.batch]:
         reason = "the worker died before the reply was stored"
         record(CallFailed(reservation=reserved.position, reason=reason, unconfirmed=True), state.agent(reserved.agent))
     record(interruption(state, "its worker died, or lost its store"), state)

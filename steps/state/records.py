@@ -79,6 +79,8 @@ class Visit:
     """The latest attempt of each turn."""
     side_calls: dict[str, ModelRequest] = field(default_factory=dict)
     """The latest attempt of each call that has a key."""
+    batched_summary: ModelRequest | None = None
+    """The latest attempt at a summary in a message batch, until its compaction is recorded."""
     messages: set[tuple[int, str]] = field(default_factory=set)
     compactions: dict[int, journal.Compacted] = field(default_factory=dict)
     checks: dict[CallKey, journal.ToolChecked] = field(default_factory=dict)

@@ -33,6 +33,7 @@ _AFTER_A_WAIT = (
     journal.ModelSwitched,
     journal.AnswerGiven,
     journal.WorkerLost,
+    journal.BatchCollected,
     journal.Forked,
     journal.WritesInherited,
     journal.Superseded,
@@ -73,6 +74,8 @@ class RunState:
             self._shared.subagents[header.agent] = self
         self.entries: list[journal.Entry] = caller.entries if caller else [header]
         self.asked: dict[str, Pending] = caller.asked if caller else {}
+        self.calls_in_batches: dict[int, journal.CallReserved] = caller.calls_in_batches if caller else {}
+        """Those of the whole run that are open, by position."""
         self.answers: dict[str, journal.AnswerGiven] = caller.answers if caller else {}
 
         self.next_step: str | None = header.first_step
@@ -269,7 +272,7 @@ class RunState:
         if conversation := self.conversations.get(entry.step):
             conversation.switch_model(entry.model, entry.effort)
 
-    def _on_worker_lost(self, _: journal.WorkerLost) -> None:
+    def _on_wait_ended(self, _: journal.WorkerLost | journal.BatchCollected) -> None:
         """Only the clock changes."""
 
     def _on_superseded(self, entry: journal.Superseded) -> None:
@@ -278,10 +281,13 @@ class RunState:
 
     def _on_history_compacted(self, entry: journal.HistoryCompacted) -> None:
         assert self.history is not None
-        self.history = compacted(self.history, entry)
+        self.history, self.visit.batched_summary = compacted(self.history, entry), None
 
     def _on_forked(self, entry: journal.Forked) -> None:
         self.fork, self._shared.seed = entry, entry.seed
+        while self.calls_in_batches:  # Their results go to the original, so here they count at their worst case.
+            position, _ = self.calls_in_batches.popitem()
+            self._shared.requests[position].close(journal.CallFailed(reason="the original's", unconfirmed=True))
         self.attempts, self._inherited_usd = [], self.run_spend.usd
 
     def _on_writes_inherited(self, entry: journal.WritesInherited) -> None:
@@ -365,7 +371,7 @@ class RunState:
             conversation.facts_seen = entry.position
 
     def _on_compacted(self, entry: journal.Compacted) -> None:
-        self.visit.compactions[entry.turn] = entry
+        self.visit.compactions[entry.turn], self.visit.batched_summary = entry, None
         if entry.failure is None:
             fresh = self.conversations[entry.step].restarted(entry.summary, entry.kept, entry.facts)
             self.conversations[entry.step], fresh.facts_seen = fresh, entry.position
@@ -378,6 +384,10 @@ class RunState:
         self._shared.requests[entry.position] = self._shared.last_request = request
         for state in self.lineage:
             state.attempts.append(request)
+        if entry.batch:
+            self.calls_in_batches[entry.position] = entry
+            if entry.for_summary:
+                self.visit.batched_summary = request
         if entry.key is not None:
             self.visit.side_calls[entry.key] = request
         elif request.is_turn:
@@ -386,6 +396,8 @@ class RunState:
     def _on_call_ended(self, entry: journal.CallAnswered | journal.CallFailed) -> None:
         request = self._shared.requests[entry.position] = self.request_of(entry)
         request.close(entry)
+        if request.reserved.batch:
+            del self.calls_in_batches[request.reserved.position]
         for state in self.lineage:
             state.simulated |= entry.simulated
         if request.is_turn and isinstance(entry, journal.CallAnswered):
@@ -485,7 +497,8 @@ class RunState:
 _HANDLERS: dict[type, Callable[[RunState, Any], None]] = {
     journal.RunResumed: RunState._on_run_resumed,
     journal.ModelSwitched: RunState._on_model_switched,
-    journal.WorkerLost: RunState._on_worker_lost,
+    journal.WorkerLost: RunState._on_wait_ended,
+    journal.BatchCollected: RunState._on_wait_ended,
     journal.Superseded: RunState._on_superseded,
     journal.HistoryCompacted: RunState._on_history_compacted,
     journal.Forked: RunState._on_forked,
