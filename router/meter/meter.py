@@ -77,7 +77,7 @@ class Meter:
         self, ledger: Ledger, call: ModelCall, patience: float | None = None
     ) -> tuple[Reservation, CallAnswered]:
         """It is settled whatever happens: an attempt with no outcome would be on no receipt."""
-        reservation = await self._reserve(call, _within_model_limit(call), ledger)
+        reservation = await self._reserve(call, within_model_limit(call), ledger)
         outcome: CallAnswered | CallFailed | None = None
         may_be_sent = False
         try:
@@ -151,7 +151,12 @@ class Meter:
         if call.last_answerer:  # A gateway that has answered with a dearer model may do so again.
             again = of_model(served_by(call.last_answerer, call.model, self.table))
             worst = max(worst, again, key=lambda each: each.usd(output.wanted))
-        return await reserve(ledger, call.model_id, worst, output, in_place_of=call.in_place_of)
+        return await self._set_aside(ledger, call, worst, output)
+
+    def _set_aside(
+        self, ledger: Ledger, call: ModelCall, worst: WorstCase, output: OutputTokenRange
+    ) -> Awaitable[Reservation]:
+        return reserve(ledger, call.model_id, worst, output, in_place_of=call.in_place_of)
 
 
 async def _within(seconds: float, sending: Awaitable[CallAnswered]) -> CallAnswered:
@@ -162,7 +167,7 @@ async def _within(seconds: float, sending: Awaitable[CallAnswered]) -> CallAnswe
         raise Unanswered(seconds) from None
 
 
-def _within_model_limit(call: ModelCall) -> OutputTokenRange:
+def within_model_limit(call: ModelCall) -> OutputTokenRange:
     limit = call.model.max_output_tokens
     if call.output.least > limit:
         raise StepFailed("error_truncated", f"{call.model_id} gives {limit:,} tokens at most")

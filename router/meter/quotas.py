@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
 from tierroute.router.store import Exhausted
@@ -60,6 +61,21 @@ class Quotas:
         if isinstance(granted, Exhausted):
             raise self._failure(granted, least)
         return Grant(call_id, granted)
+
+    async def reserve_for(self, seconds: float, call_id: str, least: Decimal, most: Decimal) -> Grant | None:
+        """As `reserve`, but it outlasts the lease, and gives `None` where that would wait."""
+        ask = partial(self.lease.reserve_for, seconds, call_id, self.quotas, self.tenant, least, most)
+        try:
+            granted = await ask()
+            if isinstance(granted, Decimal) and not least <= granted <= most:  # Left by a crash, for another request.
+                await self.lease.settle(call_id, Decimal(0))
+                granted = await ask()
+        except asyncio.CancelledError:
+            await self.lease.settle(call_id, Decimal(0))
+            raise
+        if isinstance(granted, Exhausted):
+            raise self._failure(granted, least)
+        return None if granted is None else Grant(call_id, granted)
 
     async def settle(self, grant: Grant, usd: Decimal) -> None:
         await self.lease.settle(grant.call_id, usd)

@@ -26,12 +26,15 @@ async def reserve(
         if ledger.quotas:
             grant = await ledger.quotas.reserve(worst.usd(output.least), worst.usd(max_tokens))
             max_tokens = worst.output_within(grant.usd, max_tokens)
-        entry = CallReserved(
-            turn=0, model=model_id, input_tokens=worst.input_tokens, max_tokens=max_tokens, usd=worst.usd(max_tokens)
-        )
-        entry.in_place_of = in_place_of
-        ledger.open(entry)
+        ledger.open(entry := reservation_entry(model_id, worst, max_tokens, in_place_of))
     return Reservation(entry, grant)
+
+
+def reservation_entry(model_id: str, worst: WorstCase, max_tokens: int, in_place_of: str | None) -> CallReserved:
+    tokens, usd = worst.input_tokens, worst.usd(max_tokens)
+    return CallReserved(
+        turn=0, model=model_id, input_tokens=tokens, max_tokens=max_tokens, usd=usd, in_place_of=in_place_of
+    )
 
 
 async def settle(ledger: Ledger, reservation: Reservation, outcome: CallAnswered | CallFailed) -> None:
@@ -43,7 +46,7 @@ async def settle(ledger: Ledger, reservation: Reservation, outcome: CallAnswered
     finally:
         ledger.queue.call_closed()
         if grant:
-            await ledger.quotas.settle(grant, _cost(entry, outcome))
+            await ledger.quotas.settle(grant, cost_of(entry, outcome))
 
 
 def require_within(reserved: CallReserved, reply: CallAnswered, ledger: Ledger, *, may_pass: bool) -> None:
@@ -74,7 +77,7 @@ async def _max_tokens(ledger: Ledger, worst: WorstCase, output: OutputTokenRange
         await ledger.queue.wait_for_a_call_to_close()
 
 
-def _cost(reserved: CallReserved, outcome: CallAnswered | CallFailed) -> Decimal:
+def cost_of(reserved: CallReserved, outcome: CallAnswered | CallFailed) -> Decimal:
     if isinstance(outcome, CallAnswered):
         return outcome.usd
     return reserved.usd if outcome.unconfirmed else Decimal(0)

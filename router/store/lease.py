@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from decimal import Decimal
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -89,6 +89,14 @@ class HeldLease:
         if not isinstance(answer, Decimal):
             self._open_call = None
         return answer
+
+    async def reserve_for(
+        self, seconds: float, call_id: str, quotas: Sequence[Quota], tenant: str | None, least: Decimal, most: Decimal
+    ) -> Decimal | Exhausted | None:
+        """A reservation that lasts this long, whatever becomes of the lease. The store must reserve by call."""
+        assert self._by_call is not None
+        reserve = partial(self._by_call.reserve_call, lifetime_seconds=seconds)
+        return await self._call(reserve, self.lease, call_id, quotas, tenant, least, most)
 
     async def settle(self, call_id: str, usd: Decimal) -> None:
         if self._by_call is not None:
