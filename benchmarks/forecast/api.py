@@ -6,21 +6,22 @@ from decimal import Decimal
 from typing import Any
 
 from tierroute.benchmarks.forecast.assumptions import (
+    ITEMS,
     OUTPUT_TOKENS,
     TOOL_RESULT_TOKENS,
     TOOL_TURNS,
     Assumptions,
     ByStep,
-    assume,
+    Guesses,
+    by_step,
     checked_shares,
 )
 from tierroute.benchmarks.forecast.calls import StepCalls, Visit
-from tierroute.benchmarks.forecast.edges import Branches
 from tierroute.benchmarks.forecast.messages import Messages, MessageSizes
-from tierroute.benchmarks.forecast.paths import Position, PricedPath, Walk, walk
+from tierroute.benchmarks.forecast.paths import Position, PricedPath
+from tierroute.benchmarks.forecast.plans import Plan
 from tierroute.benchmarks.forecast.tokens import DEFAULT_ENCODING, TokenCounter
 from tierroute.router.router import Router
-from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.results import Cost, Value
 from tierroute.schemas.spec import exact
@@ -72,6 +73,7 @@ def forecast(
     output_tokens: ByStep = OUTPUT_TOKENS,
     tool_turns: ByStep = TOOL_TURNS,
     tool_result_tokens: ByStep = TOOL_RESULT_TOKENS,
+    items: ByStep = ITEMS,
     shares: Mapping[str, Mapping[str, float]] | None = None,
     cache_hit_rate: float = 1,
     encoding: str = DEFAULT_ENCODING,
@@ -84,6 +86,7 @@ def forecast(
         output_tokens: The length of each reply, thinking included. One number, or by step, with `*` for the rest.
         tool_turns: The tool calls in each visit to a `Loop`, one after another. One number, or by step.
         tool_result_tokens: The length of each tool result. One number, or by step.
+        items: The length of the list that an `Each` works through. One number, or by step.
         shares: How many of a step's runs go to another, as in `{"triage": {"review": 0.05}}`. The rest split equally.
         cache_hit_rate: How often a step finds its prefix still in the cache, after its first call has written it.
         encoding: The tiktoken encoding that counts the text.
@@ -91,37 +94,92 @@ def forecast(
     Raises:
         InputError: The messages cannot be read, an assumption does not fit the workflow, or tiktoken has no table.
     """
-    workflow = router.workflow
-    branches = Branches(workflow, checked_shares(shares or {}))
-    assumed = assume(
-        workflow,
-        branches,
-        output_tokens=output_tokens,
-        tool_turns=tool_turns,
-        tool_result_tokens=tool_result_tokens,
+    guesses = Guesses(
+        output_tokens=by_step(output_tokens),
+        tool_turns=by_step(tool_turns),
+        tool_result_tokens=by_step(tool_result_tokens),
+        items=by_step(items),
+        shares=checked_shares(shares or {}),
         cache_hit_rate=cache_hit_rate,
     )
-    ways, counter = walk(workflow, branches, assumed), TokenCounter(encoding)
+    plan, counter = Plan(router.workflow, guesses), TokenCounter(encoding)
     sizes = MessageSizes(messages, column, counter)
+    estimate = _WorkflowEstimate(plan, sizes, counter, runs=1)
+    cheapest, dearest = (plan.ways.extreme_path(pick, estimate.usd_at) for pick in (min, max))
+    return Forecast(
+        messages=sizes.counts.total(),
+        steps=[step.summary() for step in estimate.steps],
+        cheapest_path=_path(cheapest, sizes),
+        dearest_path=_path(dearest, sizes),
+        assumptions=plan.all_assumptions(),
+        warnings=[
+            *sizes.warnings(),
+            *dict.fromkeys(warning for step in estimate.steps for warning in step.warnings()),
+            *estimate.warnings,
+            *_over_budget("The dearest path", dearest.usd, plan.workflow.budget),
+        ],
+        **_costs(sum(step.usd for step in estimate.steps), sizes),
+    )
 
-    def estimate(step: BaseStep, use: ModelUse) -> _StepEstimate:
-        return _StepEstimate(StepCalls(workflow, step, use, assumed, counter), ways, sizes, assumed.cache_hit_rate)
 
-    steps = []
-    for step, use in workflow.model_uses:
-        steps.append(own := estimate(step, use))
-        own.stand_ins = [estimate(step, use._replace(model=each.id)) for each in workflow.stand_ins(step, use.model)]
-    return _add_up(steps, ways, sizes, assumed, workflow)
+class _WorkflowEstimate:
+    """What the router, or a branch that each message `runs` so many times, spends. `usd_at` is for one of its runs."""
+
+    def __init__(self, plan: Plan, sizes: MessageSizes, counter: TokenCounter, runs: float) -> None:
+        self._plan, self._sizes, self._counter, self._runs = plan, sizes, counter, runs
+        self.steps: list[_StepEstimate] = []
+        self.usd_at: dict[Position, float] = defaultdict(float)
+        self.warnings: list[str] = []
+        for step in plan.workflow.steps.values():
+            for use in step.model_uses:
+                self._add_calls(step, use)
+            if step.name in plan.branches:
+                self._add_branches(step)
+            for name in (name for name, tool in step.toolbox.items() if tool.calls_models):
+                self.warnings.append(f"{plan.prefix}{step.name}: what its subagent {name} spends is not counted.")
+
+    @property
+    def usd_per_run(self) -> float:
+        return sum(self._plan.ways.reached[at] * usd for at, usd in self.usd_at.items())
+
+    def _add_calls(self, step: BaseStep, use: ModelUse) -> None:
+        def estimate(use: ModelUse) -> _StepEstimate:
+            calls = StepCalls(self._plan.workflow, step, use, self._plan.assumed, self._counter)
+            return _StepEstimate(calls, self._plan, self._sizes, self._runs)
+
+        self.steps.append(own := estimate(use))
+        own.stand_ins = [
+            estimate(use._replace(model=each.id)) for each in self._plan.workflow.stand_ins(step, use.model)
+        ]
+        for at, usd in own.usd_at.items():
+            self.usd_at[at] += usd
+
+    def _add_branches(self, step: BaseStep) -> None:
+        """Items share the message's length. A branch with no item reads the message, and the outputs so far."""
+        plan, items = self._plan, self._plan.assumed.items.get(step.name, 1)
+        shown = 0 if step.items_from else plan.shown_tokens(step.name)
+        sizes = self._sizes.changed(lambda size: size // items + shown)
+        reached = {at: share for at, share in plan.ways.reached.items() if at.step == step.name}
+        runs = self._runs * sum(reached.values()) * items
+        branches = [_WorkflowEstimate(branch, sizes, self._counter, runs) for branch in plan.branches[step.name]]
+        usd = items * sum(branch.usd_per_run for branch in branches)
+        for at in reached:
+            self.usd_at[at] += usd
+        for branch in branches:
+            self.steps += branch.steps
+            self.warnings += branch.warnings
+        self.warnings += _over_budget(f"{plan.prefix}{step.name}: a typical visit", usd, step.limits)
 
 
 class _StepEstimate:
-    """What one step spends on one of its models."""
+    """What one step spends on one of its models. `usd` is for each message, and `usd_at` for one visit."""
 
-    def __init__(self, calls: StepCalls, ways: Walk, sizes: MessageSizes, hit_rate: float) -> None:
+    def __init__(self, calls: StepCalls, plan: Plan, sizes: MessageSizes, runs: float) -> None:
         self._calls, self._sizes, self._step = calls, sizes, calls.step
+        self._name, hit_rate = plan.prefix + calls.step.name, plan.assumed.cache_hit_rate
         self.stand_ins: list[_StepEstimate] = []
         self._conversations = 1 if calls.use.calls is None else calls.use.calls
-        reached = {at: share for at, share in ways.reached.items() if at.step == self._step.name}
+        reached = {at: runs * share for at, share in plan.ways.reached.items() if at.step == self._step.name}
         visits = {at: calls.visit(dict(at.visits)) for at in reached}
         self._visits_per_message = sum(reached.values())
         # The first visit of all has to write the cache.
@@ -137,7 +195,7 @@ class _StepEstimate:
 
     def summary(self) -> StepForecast:
         return StepForecast(
-            step=self._step.name,
+            step=self._name,
             model=self._calls.use.model,
             visits_per_message=self._visits_per_message,
             prompt_tokens_median=self._calls.first_prompt(self._usual_visit, self._sizes.percentile(50)),
@@ -146,7 +204,7 @@ class _StepEstimate:
         )
 
     def warnings(self) -> Iterator[str]:
-        calls, name, model = self._calls, self._step.name, self._calls.model
+        calls, name, model = self._calls, self._name, self._calls.model
         if calls.marks_prefix and not calls.caches_prefix:
             yield (
                 f"{name}: its prompt is too short to cache. What all messages share is about {calls.prefix:,} tokens, "
@@ -172,31 +230,6 @@ class _StepEstimate:
         return self._conversations * total / counts.total()
 
 
-def _add_up(
-    steps: list[_StepEstimate], ways: Walk, sizes: MessageSizes, assumed: Assumptions, workflow: Workflow
-) -> Forecast:
-    usd_at: dict[Position, float] = defaultdict(float)
-    for step in steps:
-        for at, usd in step.usd_at.items():
-            usd_at[at] += usd
-    cheapest, dearest = ways.extreme_path(min, usd_at), ways.extreme_path(max, usd_at)
-    of_steps = dict.fromkeys(warning for step in steps for warning in step.warnings())
-    return Forecast(
-        messages=sizes.counts.total(),
-        steps=[step.summary() for step in steps],
-        cheapest_path=_path(cheapest, sizes),
-        dearest_path=_path(dearest, sizes),
-        assumptions=assumed,
-        warnings=[
-            *sizes.warnings(),
-            *of_steps,
-            *_subagents(workflow),
-            *_over_budget("The dearest path", dearest.usd, workflow.budget),
-        ],
-        **_costs(sum(step.usd for step in steps), sizes),
-    )
-
-
 def _path(path: PricedPath, sizes: MessageSizes) -> PathForecast:
     return PathForecast(steps=list(path.steps), **_costs(path.usd, sizes))
 
@@ -204,12 +237,6 @@ def _path(path: PricedPath, sizes: MessageSizes) -> PathForecast:
 def _costs(usd_per_message: float, sizes: MessageSizes) -> dict[str, Decimal]:
     total = usd_per_message * sizes.counts.total()
     return {"cost_per_message_usd": exact(round(usd_per_message, 9)), "cost_usd": exact(round(total, 9))}
-
-
-def _subagents(workflow: Workflow) -> Iterator[str]:
-    for step in workflow.steps.values():
-        for name in (name for name, tool in step.toolbox.items() if tool.calls_models):
-            yield f"{step.name}: what its subagent {name} spends is not counted."
 
 
 def _over_budget(what: str, usd: float, budget: Budget) -> Iterator[str]:

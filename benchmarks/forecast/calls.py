@@ -111,12 +111,8 @@ class StepCalls:
             if self._workflow.steps[name].asks_person:
                 tokens += count * (self._note + self._assumed.output_tokens[name])
             elif self._is_shown(name):
-                tokens += min(count, rounds) * (self._note + self._output_size(name))
+                tokens += min(count, rounds) * (self._note + self._assumed.size_of_output(self._workflow.steps[name]))
         return tokens
-
-    def _output_size(self, name: str) -> int:
-        size = self._workflow.steps[name].output_size
-        return size if isinstance(size, int) else int(getattr(self._assumed, size)[name])
 
     def _is_shown(self, name: str) -> bool:
         step, other, seen = self.step, self._workflow.steps[name], self.step.steps_seen

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from pathlib import Path
 
 from tierroute.benchmarks.forecast.tokens import TokenCounter
@@ -44,6 +45,14 @@ class MessageSizes:
             size = next(sizes)
             seen += self.counts[size]
         return size
+
+    def changed(self, size_of: Callable[[int], int]) -> "MessageSizes":
+        """As many messages, of other sizes."""
+        other = copy(self)
+        other.counts = Counter()
+        for size, count in self.counts.items():
+            other.counts[size_of(size)] += count
+        return other
 
     def warnings(self) -> Iterator[str]:
         for remark, count in self._remarks.items():

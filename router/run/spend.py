@@ -4,6 +4,7 @@ from collections import defaultdict
 from decimal import Decimal
 
 from tierroute.schemas.journal import CallAnswered
+from tierroute.schemas.labels import without_items
 from tierroute.schemas.money import MONEY
 from tierroute.schemas.runs import SpendLine
 from tierroute.steps.state.records import ModelRequest
@@ -21,7 +22,8 @@ def spend_of(state: RunState) -> list[SpendLine]:
             simulated = outcome.simulated or state.simulated or bool(state.header.launch.get("simulate"))
         else:
             continue
-        groups[int(attempt.reserved.at // 3600) * 3600, attempt.step, attempt.model, simulated].append(attempt)
+        step = without_items(attempt.step)
+        groups[int(attempt.reserved.at // 3600) * 3600, step, attempt.model, simulated].append(attempt)
     return [_line(key, attempts) for key, attempts in groups.items()]
 
 

@@ -1,13 +1,13 @@
 """A workflow with other models, efforts or budgets, without another file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar
 
 from tierroute.router.router import Router
-from tierroute.router.workflow.graph import Workflow
+from tierroute.router.workflow.graph import Workflow, branches_of
 from tierroute.router.workflow.subagent import Subagent
 from tierroute.schemas.errors import InputError, WorkflowError
 from tierroute.schemas.limits import Budget
@@ -30,6 +30,7 @@ def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
     `budget.FIELD` is the run's.
     `*` is every step with a model, those of subagents too, and `*.model` gives a single-model baseline, which
     has no stand-ins.
+    A step within a branch goes by its path, as in `extract/read.model` or `checks/guard/sort.effort`.
     Each option of a step of your own can be changed too, as in `vote.votes`.
     A dearer model raises dollar budgets by as much as it is dearer, unless they are given as well.
     """
@@ -37,15 +38,16 @@ def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
     # Models first, so that a budget that is given is not scaled, and for all steps before one.
     for key in sorted(changes, key=lambda key: (not key.endswith(("model", "models")), not key.startswith("*"))):
         try:
-            workflow = _with(workflow, key, changes[key])
+            workflow, _ = _with(workflow, key, changes[key])
         except WorkflowError as error:
             raise InputError(f"{key}={changes[key]}: {error}") from None
     return router.with_options(steps=workflow.spec.steps, budget=workflow.spec.budget, fallback=workflow.spec.fallback)
 
 
-def _with(workflow: Workflow, key: str, value: Any) -> Workflow:
+def _with(workflow: Workflow, key: str, value: Any) -> tuple[Workflow, Decimal | None]:
+    """The changed workflow, and how many times dearer a model has become if one is what changed."""
     if key in _BUDGET_OPTIONS:
-        return Workflow(replace(workflow.spec, budget=replace(workflow.budget, **{key.partition(".")[2]: value})))
+        return Workflow(replace(workflow.spec, budget=replace(workflow.budget, **{key.partition(".")[2]: value}))), None
     name, _, option = key.partition(".")
     option = "budget.usd" if option == "budget" else option
     _require_variable(workflow, key, name, option)
@@ -56,14 +58,35 @@ def _with(workflow: Workflow, key: str, value: Any) -> Workflow:
         if name == step.name or (name == "*" and step.model_uses):
             step, rise = _step_with(workflow, step, option, value, is_for_all=name == "*")
             rises += [rise] if rise else []
+        elif workflow.branches[step.name]:
+            step, rise = _branches_with(workflow.steps[step.name], key, value)
+            rises += [rise] if rise else []
         steps.append(step)
     budget = _scaled(workflow.budget, max(rises, default=Decimal(1))) if rises or option == "model" else workflow.budget
     fallback = None if key == "*.model" else workflow.spec.fallback
-    return Workflow(replace(workflow.spec, steps=steps, budget=budget, fallback=fallback))
+    return Workflow(replace(workflow.spec, steps=steps, budget=budget, fallback=fallback)), max(rises, default=None)
+
+
+def _branches_with(step: BaseStep, key: str, value: Any) -> tuple[BaseStep, Decimal | None]:
+    branches, rises = branches_of(step), []
+    for name, branch in branches.items():
+        if key.startswith(("*.", f"{branch.label}/")):
+            changed, rise = _with(branch.workflow, key.removeprefix(f"{branch.label}/"), value)
+            branches[name] = replace(branch, workflow=changed)
+            rises += [rise] if rise else []
+    step = step.with_branches(lambda name, _: branches[name])
+    return (step.with_option("budget", _scaled(step.limits, max(rises))), max(rises)) if rises else (step, None)
+
+
+def _varied_options(workflow: Workflow) -> dict[str, Sequence[str]]:
+    options = {name: step.varied_options for name, step in workflow.steps.items() if step.varied_options}
+    for branch in (branch for by_name in workflow.branches.values() for branch in by_name.values()):
+        options |= {f"{branch.label}/{name}": each for name, each in _varied_options(branch.workflow).items()}
+    return options
 
 
 def _require_variable(workflow: Workflow, key: str, name: str, option: str) -> None:
-    options = {name: step.varied_options for name, step in workflow.steps.items() if step.varied_options}
+    options = _varied_options(workflow)
     if name != "*" and name not in options:
         raise InputError(f"{key}: there is no step {name!r} with a model; {suggest(name, options)}")
     known = [*(each for each in options.get(name, _OPTIONS_OF_ALL) if each != "budget"), *_BUDGET_OPTIONS]
@@ -90,7 +113,7 @@ def _step_with(
 
 
 def _subagent_with(key: str, value: Any, tool: Tool[..., Any]) -> Tool[..., Any]:
-    return replace(tool, workflow=_with(tool.workflow, key, value)) if isinstance(tool, Subagent) else tool
+    return replace(tool, workflow=_with(tool.workflow, key, value)[0]) if isinstance(tool, Subagent) else tool
 
 
 @exact_arithmetic

@@ -9,6 +9,7 @@ import click
 
 from tierroute.benchmarks.forecast import api
 from tierroute.benchmarks.forecast.assumptions import (
+    ITEMS,
     OTHER_STEPS,
     OUTPUT_TOKENS,
     TOOL_RESULT_TOKENS,
@@ -57,6 +58,7 @@ def _by_step_option(flag: str, meaning: str, default: int) -> Callable[[Callable
 @_by_step_option("--output-tokens", "The length of each reply, thinking included.", OUTPUT_TOKENS)
 @_by_step_option("--tool-turns", "The tool calls in each visit to a loop.", TOOL_TURNS)
 @_by_step_option("--tool-result-tokens", "The length of each tool result.", TOOL_RESULT_TOKENS)
+@_by_step_option("--items", "The length of the list that an `each` step works through.", ITEMS)
 @click.option(
     "--share",
     "shares",
@@ -118,6 +120,7 @@ def _assumed(assumed: Assumptions) -> Iterator[tuple[str, str]]:
         "--output-tokens": assumed.output_tokens,
         "--tool-turns": assumed.tool_turns,
         "--tool-result-tokens": assumed.tool_result_tokens,
+        "--items": assumed.items,
     }
     yield from ((flag, _numbers(by_step)) for flag, by_step in numbers.items() if by_step)
     for step, shares in assumed.shares.items():
