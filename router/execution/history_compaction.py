@@ -20,7 +20,10 @@ _CUT_MARK = "[… earlier turns were cut, as they could not be summarized]"
 async def compact_history(scope: AgentScope, effects: StepEffects) -> None:
     """It goes down to a quarter of the limit at once, since every compaction loses the cache."""
     history = scope.state.history
-    if not (history and history.turns) or scope.state.is_under_way:
+    if not (history and history.turns):
+        return
+    in_batch = scope.state.visit.batched_summary
+    if scope.state.is_under_way and not (in_batch and in_batch.reserved.turn == 0):
         return
     limit = _limit(scope, history)
     if (tokens := _size(history)) <= limit and not history.is_too_long:

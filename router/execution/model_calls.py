@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
 
+from tierroute.router.execution.batched_calls import defer
 from tierroute.router.meter.meter import ModelCall
 from tierroute.router.meter.reservations import require_within
 from tierroute.router.run.budgets import Budgets, budget_given_after
@@ -31,17 +32,17 @@ async def call_for_turn(scope: AgentScope, turn: int, output: OutputTokenRange) 
     call.cache_tail, call.last_answerer = state.visit.step in scope.workflow.cached_steps, last.model if last else None
     call.cached_by = _warm_stand_in(state, conversation) if call.stand_ins and call.cache_tail else None
     call.listen = partial(scope.listener.begin_attempt, state)
-    return await scope.meter.call(call, ledger)
+    return await _made(scope, call, ledger, state.visit.attempts.get(turn))
 
 
 async def call_for_summary(
     scope: AgentScope, turn: int, request: Conversation, output: OutputTokenRange
 ) -> CallAnswered:
-    return await scope.meter.call(_call(scope, request, output), _JournalLedger(scope, turn, for_summary=True))
+    return await _summary(scope, request, output, _JournalLedger(scope, turn, for_summary=True))
 
 
 async def call_for_history(scope: AgentScope, request: Conversation, output: OutputTokenRange) -> CallAnswered:
-    return await scope.meter.call(_call(scope, request, output), _HistoryLedger(scope, 0, for_summary=True))
+    return await _summary(scope, request, output, _HistoryLedger(scope, 0, for_summary=True))
 
 
 class SideCalls:
@@ -84,8 +85,8 @@ class SideCalls:
         self.require_open()
         scope, ledger = self._scope, _SideLedger(self._scope, key, self)
         try:
-            reply = _replayed(scope, scope.state.visit.side_calls.get(key), request, ledger)
-            return reply or await scope.meter.call(_call(scope, request, output), ledger)
+            reply = _replayed(scope, earlier := scope.state.visit.side_calls.get(key), request, ledger)
+            return reply or await _made(scope, _call(scope, request, output), ledger, earlier)
         except (StepFailed, Halt) as stop:
             if isinstance(stop, Halt) or stop.bars_models:
                 self._stopped_by = self._stopped_by or stop
@@ -146,6 +147,22 @@ def _call(scope: AgentScope, conversation: Conversation, output: OutputTokenRang
     if conversation.is_measured_by_another:
         conversation = conversation.for_model(model_id, model)
     return ModelCall(conversation, model, output, stand_ins=stand_ins)
+
+
+async def _summary(
+    scope: AgentScope, request: Conversation, output: OutputTokenRange, ledger: _JournalLedger
+) -> CallAnswered:
+    reply = _replayed(scope, earlier := scope.state.visit.batched_summary, request, ledger)
+    return reply or await _made(scope, _call(scope, request, output), ledger, earlier)
+
+
+def _made(
+    scope: AgentScope, call: ModelCall, ledger: _JournalLedger, earlier: ModelRequest | None
+) -> Awaitable[CallAnswered]:
+    """No call is made directly beside one that is in a message batch, as it could wait hours for that one's room."""
+    if scope.wave or scope.state.calls_in_batches:
+        return defer(scope, call, ledger, earlier)
+    return scope.meter.call(call, ledger)
 
 
 def _warm_stand_in(state: RunState, conversation: Conversation) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from tierroute.router.execution.runner import GraphRunner
 from tierroute.router.lifecycle.setup import Setup
+from tierroute.router.meter.batching import Wave
 from tierroute.router.run.events import Listener
 from tierroute.router.run.hook_calls import HookCalls
 from tierroute.router.run.journal import Journal
@@ -16,7 +17,7 @@ from tierroute.router.threads import call_user_code
 from tierroute.router.tracing import Tracing
 from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.limits import Quota
-from tierroute.schemas.results import Result
+from tierroute.schemas.results import Result, waits_for_batch
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,13 @@ class LocalDriver:
     """Drives a run in this process until it ends or pauses.
 
     A comparison sets `function_for`, which says what runs for each tool, and `quotas_of`, to turn the quotas off.
+    With a `wave`, model calls go into message batches.
     """
 
     setup: Setup
     function_for: FunctionFor = attrgetter("fn")
     quotas_of: Callable[[Workflow], Sequence[Quota]] | None = None
+    wave: Wave | None = None
 
     async def prepare(self, deps: Any) -> Any:
         await self.setup.open_backends()
@@ -70,9 +73,11 @@ class LocalDriver:
             listener=inputs.listener or Listener(None, streamed_steps, streamed_steps),
             observers=Observers(),
             tracing=Tracing(setup.backend.open_telemetry),
+            wave=self.wave,
         )
         await GraphRunner(scope).drive()
         result = scope.view.result()
-        await HookCalls(scope, "Stop").run(result=result)
+        if not (result.subtype == "paused" and waits_for_batch(result.pending)):  # Nobody is to be told, or to act.
+            await HookCalls(scope, "Stop").run(result=result)
         await scope.observers.catch_up()
         return result

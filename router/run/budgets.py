@@ -12,6 +12,7 @@ from tierroute.schemas.limits import Budget
 from tierroute.schemas.models import REGIONAL_MULTIPLIER
 from tierroute.schemas.money import exact_arithmetic
 from tierroute.steps.costs.ceiling import COUNT_MARGIN, Account, Spend, WorstCase
+from tierroute.steps.costs.pricing import BATCH_MULTIPLIER
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.values.json_data import byte_size
 
@@ -100,6 +101,8 @@ def _less_reviews(run: Account, scope: AgentScope, worst: WorstCase, *, is_draft
     kept_back, kept_per_token = Spend.total(needs), Spend.total(per_token)
     # Those are at the usual regional price, and GovCloud's is higher.
     dearer = max(scope.backend.regional_multiplier(step.model) for step in reviews) / REGIONAL_MULTIPLIER
+    if scope.wave:
+        dearer *= BATCH_MULTIPLIER
     kept_back.usd *= dearer
     kept_per_token.usd *= dearer
     return run._replace(kept_back=kept_back, kept_per_token=kept_per_token)

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from tierroute.router.backend.protocol import RouterBackend
+from tierroute.router.meter.batching import Wave
 from tierroute.router.meter.meter import Meter
 from tierroute.router.meter.quotas import Quotas
 from tierroute.router.meter.retries.throttle import Throttles
@@ -55,6 +56,8 @@ class AgentScope:
     listener: Listener
     observers: Observers
     tracing: Tracing
+    wave: Wave | None = None
+    """With one, model calls go into message batches."""
 
     @cached_property
     def view(self) -> RunView:
