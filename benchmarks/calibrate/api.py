@@ -9,7 +9,9 @@ from tierroute.benchmarks.calibrate.report import Target
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.spec import suggest
 
-SIGNALS = ("check", "score", "answer", "category", "text")
+SIGNALS = ("check", "score", "agreement", "answer", "category", "text")
+_ALL = ("check", "score", "answer", "category", "text")
+"""The default as it was released. It stands for all of `SIGNALS`, where an equal list of a caller's does not."""
 DEFAULT_MAX_LOSS = 0.01
 
 
@@ -19,7 +21,7 @@ def calibrate(
     max_loss: float | None = None,
     max_cost: float | None = None,
     models: Sequence[str] | None = None,
-    signals: Collection[str] = SIGNALS,
+    signals: Collection[str] = _ALL,
 ) -> Calibration:
     """Search single models, cascades, routing by category and a router on the text, and judge the search held out.
 
@@ -29,7 +31,8 @@ def calibrate(
         max_cost: In place of that, the most to spend on a case: in US dollars, or as the share of calls to the
             stronger model if the table has no costs.
         models: The models to use; by default, all.
-        signals: What a policy may go by. Leave out `category` unless it is known before any model is called.
+        signals: What a policy may go by: by default these and `agreement`. Leave out `category` unless it is known
+            before any model is called.
     """
     # Here, so that only those who calibrate wait for numpy.
     from tierroute.benchmarks.calibrate.evaluation.cross_validation import evaluate
@@ -41,7 +44,7 @@ def calibrate(
     for signal in signals:
         if signal not in SIGNALS:
             raise InputError(f"there is no signal {signal!r}; {suggest(signal, SIGNALS)}")
-    table = table_of(*read_outcomes(outcomes, models), signals)
+    table = table_of(*read_outcomes(outcomes, models), SIGNALS if signals is _ALL else signals)
     if table.units < 2:
         raise InputError("the data are too few: with one case, or one group, nothing can be held out")
     if max_cost is not None and max_cost > 1 and not table.has_costs:

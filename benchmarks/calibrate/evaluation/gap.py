@@ -54,6 +54,8 @@ class GapMeasurer:
             found["check"] = weak.failed.astype(float)
         if weak.score is not None:
             found["score"] = np.nan_to_num(-weak.score, nan=-np.inf)
+        if weak.agreement is not None:
+            found["agreement"] = np.nan_to_num(-weak.agreement, nan=-np.inf)
         named = {"answer": (train.tiers[self._weak].answer, weak.answer), "category": (train.category, test.category)}
         for signal, (seen, names) in named.items():
             if seen is not None and names is not None:

@@ -37,12 +37,12 @@ def _tier(lines: Sequence[OutcomeLine], model: str, signals: Collection[str]) ->
     outcomes = [line.tiers[model] for line in lines]
     _require_all_or_none(lines, model, "cost_usd")
     has_check = "check" in signals and _require_all_or_none(lines, model, "check_passed")
-    has_score = "score" in signals and any(outcome.score is not None for outcome in outcomes)
     return Tier(
         correct=np.array([outcome.correct for outcome in outcomes], dtype=bool),
         cost=np.array([outcome.cost_usd for outcome in outcomes], dtype=float),
         failed=np.array([not outcome.check_passed for outcome in outcomes]) if has_check else None,
-        score=np.array([outcome.score for outcome in outcomes], dtype=float) if has_score else None,
+        score=_numbers([outcome.score for outcome in outcomes]) if "score" in signals else None,
+        agreement=_numbers([outcome.agreement for outcome in outcomes]) if "agreement" in signals else None,
         answer=_names([outcome.answer for outcome in outcomes]) if "answer" in signals else None,
     )
 
@@ -57,6 +57,10 @@ def _require_all_or_none(lines: Sequence[OutcomeLine], model: str, key: str) -> 
             f"Give it in all or in none{remedy}"
         )
     return not lacking
+
+
+def _numbers(values: list[float | None]) -> Array | None:
+    return np.array(values, dtype=float) if any(value is not None for value in values) else None
 
 
 def _names(values: list[str]) -> Array | None:

@@ -62,6 +62,8 @@ def _outcome(trial: Trial, has_check: bool, answer_field: str | None) -> dict[st
     fields = trial.output if isinstance(trial.output, dict) else {}
     if scores := [fields[name] for name in SCORE_FIELDS if type(fields.get(name)) in (int, float)]:
         outcome["score"] = scores[0]
+    if trial.agreement is not None:
+        outcome["agreement"] = trial.agreement
     answer = value_at(trial.output, answer_field) if answer_field else None
     if isinstance(answer, str | int) and answer is not MISSING:
         outcome["answer"] = answer

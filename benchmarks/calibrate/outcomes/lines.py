@@ -29,6 +29,7 @@ class ModelOutcome(BaseModel):
     cost_usd: Annotated[float, Field(ge=0)] | None = None
     check_passed: bool | None = None
     score: float | None = None
+    agreement: Annotated[float, Field(ge=0, le=1)] | None = None
     answer: Name = ""
     is_design: bool = False
 

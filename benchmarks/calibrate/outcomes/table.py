@@ -16,6 +16,7 @@ class Tier:
     Attributes:
         failed: Whether its answer failed its check.
         score: NaN where it gave none.
+        agreement: The share of its votes that agreed, or NaN where it has none.
         answer: The category that it answered with, which is empty where it gave none.
     """
 
@@ -23,6 +24,7 @@ class Tier:
     cost: Array
     failed: Array | None = None
     score: Array | None = None
+    agreement: Array | None = None
     answer: Array | None = None
 
     def take(self, rows: Array) -> "Tier":
@@ -72,6 +74,7 @@ class OutcomeTable:
         present = {
             "check": any(tier.failed is not None for tier in below_the_top),
             "score": any(tier.score is not None for tier in below_the_top),
+            "agreement": any(tier.agreement is not None for tier in below_the_top),
             "answer": any(tier.answer is not None for tier in below_the_top),
             "category": self.category is not None,
             "text": self.text is not None,

@@ -45,6 +45,7 @@ class Rung:
     on_failed_check: bool = False
     below_score: float | None = None
     on_answers: tuple[str, ...] = ()
+    below_agreement: float | None = None
 
     def moves_up(self, tier: Tier) -> Array:
         up = np.zeros(len(tier.correct), dtype=bool)
@@ -52,6 +53,8 @@ class Rung:
             up |= tier.failed
         if self.below_score is not None and tier.score is not None:
             up |= tier.score < self.below_score
+        if self.below_agreement is not None and tier.agreement is not None:
+            up |= tier.agreement < self.below_agreement
         if self.on_answers and tier.answer is not None:
             up |= among(tier.answer, self.on_answers)
         return up
@@ -60,6 +63,7 @@ class Rung:
     def condition(self) -> str:
         parts = ["its check fails"] if self.on_failed_check else []
         parts += [] if self.below_score is None else [f"its score is under {self.below_score:g}"]
+        parts += [] if self.below_agreement is None else [f"its agreement is under {self.below_agreement:.3g}"]
         parts += [f"it answers {_listed(self.on_answers)}"] if self.on_answers else []
         return " or ".join(parts) or "never"
 

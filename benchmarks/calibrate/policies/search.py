@@ -16,6 +16,8 @@ from tierroute.benchmarks.calibrate.policies.text_model import TextLearner
 
 _PRIOR_CASES = 10
 """A category counts as having this many more cases, all average. So luck in a small one moves it little."""
+_AGREEMENTS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
+"""They tell apart every count of up to ten votes, and read well on an edge."""
 _GAINS = np.geomspace(0.002, 0.8, 40)
 _OFFSETS = np.concatenate([-_GAINS[::-1], [0], _GAINS])
 
@@ -46,6 +48,8 @@ def _rungs(train: OutcomeTable, model: str, top: str, levels: int) -> list[Rung]
     tier, rungs = train.tiers[model], []
     if tier.score is not None:
         rungs += [Rung(model, below_score=threshold) for threshold in _thresholds(tier.score, levels)]
+    if tier.agreement is not None:
+        rungs += [Rung(model, below_agreement=least) for least in _AGREEMENTS]
     if tier.answer is not None:
         gains = mean_by_name(tier.answer, train.gain(model, top))
         for least in np.geomspace(0.005, 0.6, levels // 2):

@@ -118,6 +118,8 @@ class StepRewriter:
         above = self._above(rung.model)
         if rung.below_score is not None:
             yield {"to": above, "when": {self._template.score_field(self._fields.score): {"lt": rung.below_score}}}
+        if rung.below_agreement is not None:
+            yield {"to": above, "when": self._template.agreement_test(rung.below_agreement)}
         if rung.on_answers:
             yield {"to": above, "when": self._template.answer_test(self._fields.answer, rung.on_answers)}
         if rung.on_failed_check:

@@ -10,13 +10,14 @@ from tierroute.benchmarks.compare.trials.variants import variant
 from tierroute.router.router import Router
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.spec import suggest
+from tierroute.steps.outputs.majority import AGREEMENT
 from tierroute.steps.outputs.output_type import WHOLE
 from tierroute.steps.values.json_data import as_text
 from tierroute.steps.values.shapes import Shape
 
 Data = dict[str, Any]
 
-_BY_TIER = ("name", "model", "next", "budget", "effort", "max_tokens", "sees")
+_BY_TIER = ("name", "model", "next", "budget", "effort", "max_tokens", "sees", "votes")
 
 
 def edges_of(step: Data) -> list[Data]:
@@ -139,6 +140,14 @@ class WorkflowTemplate:
         numbers = [name for name, shape in self._fields().items() if shape.admits(0.5) or shape.admits(2)]
         named = [name for name in SCORE_FIELDS if name in numbers][:1]
         return given or self._only("score", named or numbers)
+
+    def agreement_test(self, least: float) -> Data:
+        if (self._workflow.model_steps[self.name].votes or 1) == 1:
+            raise InputError(
+                f"the policy goes by the agreement of {self.name!r}, which takes no votes. "
+                "Give it the `votes` that it had in the comparison, or calibrate --without agreement"
+            )
+        return {AGREEMENT: {"lt": least}}
 
     def answer_test(self, given: str | None, answers: Sequence[str]) -> Data:
         fields = self._fields()

@@ -35,6 +35,7 @@ class Trial:
         fault: How a tool or hook first broke. The run may have gone on from that.
         draft: What the first review was given to judge, as JSON data.
         draft_is_correct: `None` if nothing was reviewed, or the draft could not be scored.
+        agreement: That of the last step that took votes.
         timeline: What happened, as lines of plain text.
     """
 
@@ -61,6 +62,7 @@ class Trial:
     review_usd: Decimal = Decimal(0)
     draft: Any = None
     draft_is_correct: bool | None = None
+    agreement: float | None = None
     simulated: bool = False
     timeline: str = ""
 

@@ -121,6 +121,8 @@ def _told(entry: journal.Entry, state: RunState) -> Iterator[str]:
 
 
 def _ending(done: journal.StepFinished) -> Iterator[str]:
+    if done.tally:
+        yield f"{done.tally.agreed} of {done.tally.asked} votes agree"
     if done.judgement:
         yield f"{done.judgement.verdict}: {_short(done.judgement.feedback)}"
     if done.error:
