@@ -7,20 +7,21 @@ import sys
 import time
 import uuid
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
 from tierroute.router.lifecycle.archive import Archive
+from tierroute.router.lifecycle.driver import RunInputs
 from tierroute.router.lifecycle.engine import Engine
 from tierroute.router.lifecycle.ownership import require_own
 from tierroute.router.meter.quotas import BATCH_CAP
 from tierroute.router.run.requests import (
     RunRequest,
     require_budget,
-    require_concurrency,
     require_same_message,
     valid_name,
     valid_tags,
@@ -31,7 +32,8 @@ from tierroute.router.threads import uninterrupted, wait_for
 from tierroute.schemas.errors import InputError, MissingKeyError, RunBusyError, UnknownRunError, WorkflowError
 from tierroute.schemas.limits import Budget, Quota
 from tierroute.schemas.messages import Message
-from tierroute.schemas.results import ErrorSubtype, Failure, Result, RunSummary, Usage
+from tierroute.schemas.results import ErrorCause, ErrorSubtype, Failure, Result, RunSummary, Usage
+from tierroute.schemas.runs import BatchProgress
 from tierroute.steps.outcomes import can_go_on
 from tierroute.steps.outputs.output_type import InvalidOutput
 
@@ -80,6 +82,9 @@ class MapOptions(TypedDict, total=False):
     deps: Any
     tenant: str | None
     tags: Mapping[str, str] | None
+    batch_api: bool
+    poll_seconds: float
+    on_progress: Callable[[BatchProgress], object] | None
 
 
 class _Open(NamedTuple):
@@ -89,33 +94,140 @@ class _Open(NamedTuple):
     task: "asyncio.Task[Result[Any]]"
 
 
-class Batch:
-    """One pass over the items. `Router.map` says what the options mean."""
+class Routed(NamedTuple):
+    """An item's result, and whether the store has it."""
+
+    result: Result[Any]
+    is_stored: bool
+
+
+class _Stop(NamedTuple):
+    """A failure that each later item would meet too."""
+
+    subtype: ErrorSubtype
+    cause: ErrorCause
+    reason: str
+
+
+class ItemRuns:
+    """Takes each item of a batch to its result, under the batch's cap. An item that cannot be run gets a failure."""
 
     def __init__(
         self,
         engine: Engine,
         *,
-        concurrency: int = 8,
         budget: Budget | None = None,
         batch_id: str | None = None,
         deps: Any = None,
         tenant: str | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> None:
-        require_concurrency(concurrency)
-        self._tags = valid_tags(tags)
-        self._engine, self._deps, self._tenant = engine, deps, valid_tenant(tenant)
-        self._ids = RunIds(uuid.uuid4().hex if batch_id is None else valid_name(batch_id, "batch_id"), tenant)
+        self._engine, self._deps, self._tags, self.tenant = engine, deps, valid_tags(tags), valid_tenant(tenant)
+        self.batch_id = uuid.uuid4().hex if batch_id is None else valid_name(batch_id, "batch_id")
+        self.ids = RunIds(self.batch_id, tenant)
         # A batch that can be resumed is counted even with no cap, since one may be given next time.
         is_counted = budget is not None or batch_id is not None
-        self._cap = Quota(f"{self._ids.prefix}cap", usd=_cap_usd(budget), per="total") if is_counted else None
+        self.cap = Quota(f"{self.ids.prefix}cap", usd=_cap_usd(budget), per="total") if is_counted else None
+        self.stopped_by: _Stop | None = None
+
+    def run_id_of(self, item: Message | Item, position: int) -> str:
+        return self.ids.of(str(item.id) if isinstance(item, Item) else position)
+
+    def stop(self, subtype: ErrorSubtype, cause: ErrorCause, reason: str) -> None:
+        """From now on no item is begun."""
+        self.stopped_by = _Stop(subtype, cause, reason)
+
+    async def result_of(self, item: Message | Item, run_id: str) -> Routed:
+        return await self._routed(run_id, partial(self._start, item, run_id))
+
+    async def go_on(self, run_id: str) -> Routed:
+        """For a run that this pass has left waiting. A stop does not hold it back, as its reply is paid for."""
+
+        async def attempt() -> Routed:
+            inputs = RunInputs(self._deps, cap=self.cap)
+            return self._heeded(await self._engine.go_on(run_id, lambda _: None, inputs))
+
+        return await self._routed(run_id, attempt)
+
+    async def stored_result(self, run_id: str) -> Result[Any]:
+        async def attempt() -> Routed:
+            return Routed(await self._engine.get(run_id, self.tenant), is_stored=True)
+
+        return (await self._routed(run_id, attempt)).result
+
+    async def _routed(self, run_id: str, attempt: Callable[[], Awaitable[Routed]]) -> Routed:
+        try:
+            return await self._once_free(attempt)
+        except (InputError, WorkflowError, InvalidOutput, UnknownRunError) as error:
+            return Routed(self._failure(run_id, "error_rejected", str(error), retryable=False), is_stored=False)
+        except RunBusyError as error:
+            return Routed(self._failure(run_id, "error_during_execution", str(error), retryable=True), is_stored=False)
+
+    async def _once_free(self, attempt: Callable[[], Awaitable[Routed]]) -> Routed:
+        """A worker that was killed keeps its runs until its leases end. One that keeps a run longer is alive."""
+        with suppress(RunBusyError):
+            return await attempt()
+        deadline = time.monotonic() + self._engine.lease_seconds
+        while time.monotonic() < deadline:
+            await asyncio.sleep(_BUSY_POLL_SECONDS)
+            with suppress(RunBusyError):
+                return await attempt()
+        return await attempt()
+
+    async def _start(self, item: Message | Item, run_id: str) -> Routed:
+        tags = self._tags | valid_tags(item.tags if isinstance(item, Item) else None)
+        request = RunRequest(_message_of(item), run_id, deps=self._deps, tenant=self.tenant, tags=tags)
+        if self.stopped_by:
+            return await self._without_running(request, self.stopped_by)
+        return self._heeded(await self._engine.start(request, cap=self.cap))
+
+    def _heeded(self, result: Result[Any]) -> Routed:
+        match result:
+            case Failure(cause="batch_cap"):
+                self.stop(result.subtype, "batch_cap", f"{BATCH_CAP} is reached; run the batch again with a higher one")
+            case Failure(cause="model_not_found"):
+                reason = f"the batch is stopped, as {result.reason}; correct the model and run it again"
+                self.stop(result.subtype, "model_not_found", reason)
+            case Failure(cause="key_refused"):
+                raise MissingKeyError(f"the batch is stopped, as {result.reason}; set a valid key and run it again")
+        return Routed(result, is_stored=True)
+
+    async def _without_running(self, request: RunRequest, stop: _Stop) -> Routed:
+        """A run that was only begun would still ask the API to count its tokens, and call its first tools."""
+        header, so_far = await request.read(self._engine.workflow), None
+        with suppress(UnknownRunError):
+            state = await self._engine.ask(Archive(self._engine.store, self.tenant).stopped_state, header.run_id)
+            require_own(state.header, self._engine.setup.name, InputError)
+            require_same_message(state.header, header)
+            stored = RunView(self._engine.workflow, state).result()
+            if not (isinstance(stored, Failure) and can_go_on(stored)):
+                return Routed(stored, is_stored=True)
+            so_far = stored
+        failure = self._failure(header.run_id, stop.subtype, stop.reason, retryable=True, so_far=so_far)
+        return Routed(failure.model_copy(update={"cause": stop.cause}), is_stored=False)
+
+    def _failure(
+        self, run_id: str, subtype: ErrorSubtype, reason: str, *, retryable: bool, so_far: Failure | None = None
+    ) -> Failure:
+        """The result of an item that was not run. It is not stored."""
+        setup = self._engine.setup
+        summary: dict[str, Any] = _nothing_done() | {"name": setup.name, "version": setup.version, "tags": self._tags}
+        if so_far:
+            summary = {name: getattr(so_far, name) for name in RunSummary.model_fields}
+        summary |= {"run_id": run_id, "tenant": self.tenant}
+        step = so_far.step if so_far else self._engine.workflow.first
+        return Failure(**summary, subtype=subtype, reason=reason, step=step, retryable=retryable)
+
+
+class Batch:
+    """One pass over the items. `Router.map` says what the options mean."""
+
+    def __init__(self, runs: ItemRuns, concurrency: int) -> None:
+        self._runs = runs
         self._slots = asyncio.Semaphore(concurrency)
         self._most_open = concurrency * _ITEMS_PER_SLOT
         self._open: deque[_Open] = deque()
         self._position = 0
-        self._stopped_by: Failure | None = None
-        """A failure that each later item would meet too."""
         self._fault: Exception | None = None
 
     def results(self, items: Iterable[Message | Item]) -> Generator[Result[Any], None, None]:
@@ -141,7 +253,7 @@ class Batch:
     async def aresults(
         self, items: Iterable[Message | Item] | AsyncIterable[Message | Item]
     ) -> AsyncGenerator[Result[Any], None]:
-        source = aiter(items) if isinstance(items, AsyncIterable) else _in_async(items)
+        source = aiter(items) if isinstance(items, AsyncIterable) else in_async(items)
         try:
             while True:
                 try:
@@ -168,7 +280,7 @@ class Batch:
         return bool(self._open) and (len(self._open) >= self._most_open or self._open[0].task.done())
 
     async def _add(self, item: Message | Item) -> None:
-        run_id = self._ids.of(str(item.id) if isinstance(item, Item) else self._position)
+        run_id = self._runs.run_id_of(item, self._position)
         self._position += 1
         twins = [other.task for other in self._open if other.run_id == run_id]
         self._open.append(_Open(run_id, asyncio.create_task(self._in_turn(item, run_id, twins))))
@@ -192,70 +304,10 @@ class Batch:
             if self._fault:
                 raise self._fault
             try:
-                return await self._result_of(item, run_id)
+                return (await self._runs.result_of(item, run_id)).result
             except Exception as fault:  # It ends the batch, so nothing more may begin.
                 self._fault = fault
                 raise
-
-    async def _result_of(self, item: Message | Item, run_id: str) -> Result[Any]:
-        try:
-            tags = self._tags | valid_tags(item.tags if isinstance(item, Item) else None)
-            request = RunRequest(_message_of(item), run_id, deps=self._deps, tenant=self._tenant, tags=tags)
-            return await self._once_free(request)
-        except (InputError, WorkflowError, InvalidOutput) as error:
-            return self._failure(run_id, "error_rejected", str(error), retryable=False)
-        except RunBusyError as error:
-            return self._failure(run_id, "error_during_execution", str(error), retryable=True)
-
-    async def _once_free(self, request: RunRequest) -> Result[Any]:
-        """A worker that was killed keeps its runs until its leases end. One that keeps a run longer is alive."""
-        with suppress(RunBusyError):
-            return await self._route(request)
-        deadline = time.monotonic() + self._engine.lease_seconds
-        while time.monotonic() < deadline:
-            await asyncio.sleep(_BUSY_POLL_SECONDS)
-            with suppress(RunBusyError):
-                return await self._route(request)
-        return await self._route(request)
-
-    async def _route(self, request: RunRequest) -> Result[Any]:
-        if self._stopped_by:
-            return await self._without_running(request, self._stopped_by)
-        result = await self._engine.start(request, cap=self._cap)
-        if isinstance(result, Failure) and result.cause in ("batch_cap", "model_not_found"):
-            self._stopped_by = result
-        if isinstance(result, Failure) and result.cause == "key_refused":
-            raise MissingKeyError(f"the batch is stopped, as {result.reason}; set a valid key and run it again")
-        return result
-
-    async def _without_running(self, request: RunRequest, stop: Failure) -> Result[Any]:
-        """A run that was only begun would still ask the API to count its tokens, and call its first tools."""
-        header, so_far = await request.read(self._engine.workflow), None
-        with suppress(UnknownRunError):
-            state = await self._engine.ask(Archive(self._engine.store, self._tenant).stopped_state, header.run_id)
-            require_own(state.header, self._engine.setup.name, InputError)
-            require_same_message(state.header, header)
-            stored = RunView(self._engine.workflow, state).result()
-            if not (isinstance(stored, Failure) and can_go_on(stored)):
-                return stored
-            so_far = stored
-        reason = f"{BATCH_CAP} is reached; run the batch again with a higher one"
-        if stop.cause == "model_not_found":
-            reason = f"the batch is stopped, as {stop.reason}; correct the model and run it again"
-        failure = self._failure(header.run_id, stop.subtype, reason, retryable=True, so_far=so_far)
-        return failure.model_copy(update={"cause": stop.cause})
-
-    def _failure(
-        self, run_id: str, subtype: ErrorSubtype, reason: str, *, retryable: bool, so_far: Failure | None = None
-    ) -> Failure:
-        """The result of an item that was not run. It is not stored."""
-        setup = self._engine.setup
-        summary: dict[str, Any] = _nothing_done() | {"name": setup.name, "version": setup.version, "tags": self._tags}
-        if so_far:
-            summary = {name: getattr(so_far, name) for name in RunSummary.model_fields}
-        summary |= {"run_id": run_id, "tenant": self._tenant}
-        step = so_far.step if so_far else self._engine.workflow.first
-        return Failure(**summary, subtype=subtype, reason=reason, step=step, retryable=retryable)
 
 
 def require_items(items: object, *kinds: type) -> None:
@@ -300,6 +352,6 @@ def _nothing_done() -> dict[str, Any]:
     return {name: [] for name in lists} | spend | {"outputs": {}, "facts": {}, "forked_from": None, "simulated": False}
 
 
-async def _in_async(items: Iterable[Message | Item]) -> AsyncGenerator[Message | Item, None]:
+async def in_async(items: Iterable[Message | Item]) -> AsyncGenerator[Message | Item, None]:
     for item in items:
         yield item

@@ -22,7 +22,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 from typing_extensions import TypeForm
 
 from tierroute.router.backend.custom import backend_of
-from tierroute.router.bulk import Batch, Item, MapOptions, require_items
+from tierroute.router.bulk import Batch, Item, ItemRuns, MapOptions, require_items
 from tierroute.router.chats.thread import HISTORY_TOKENS, Thread
 from tierroute.router.lifecycle.engine import Engine
 from tierroute.router.lifecycle.setup import Setup, require_valid
@@ -36,21 +36,24 @@ from tierroute.router.run.requests import (
     RunFilters,
     RunOptions,
     RunRequest,
+    require_concurrency,
 )
 from tierroute.router.store.access import StoreOption, open_store
 from tierroute.router.threads import wait_for
 from tierroute.router.tiers import tier_steps
+from tierroute.router.waves.job import CANCEL_POLL_SECONDS, POLL_SECONDS, Job, cancel
+from tierroute.router.waves.results import BatchThroughApi, OnProgress
 from tierroute.router.workflow import summary
 from tierroute.router.workflow.checks import check as check_workflow
 from tierroute.router.workflow.graph import Workflow, WorkflowSpec
 from tierroute.router.workflow.subagent import Subagent, Task
-from tierroute.schemas.errors import WorkflowError
+from tierroute.schemas.errors import InputError, WorkflowError
 from tierroute.schemas.events import Event
 from tierroute.schemas.limits import Budget, DataPolicy, Permissions, Quota
 from tierroute.schemas.messages import Answer, Message
 from tierroute.schemas.models import TIERS, Model
 from tierroute.schemas.results import OutputT, Result
-from tierroute.schemas.runs import RunInfo, RunSubtype
+from tierroute.schemas.runs import BatchProgress, RunInfo, RunSubtype
 from tierroute.steps.hooks import Hook
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.tools.sandbox import Sandbox
@@ -362,6 +365,9 @@ class Router(Generic[OutputT]):
         deps: Any = None,
         tenant: str | None = None,
         tags: Mapping[str, str] | None = None,
+        batch_api: bool = False,
+        poll_seconds: float = POLL_SECONDS,
+        on_progress: OnProgress | None = None,
     ) -> Generator[Result[OutputT], None, None]:
         """Route many messages, and give one result for each, in their order. Closing it cancels the open runs.
 
@@ -372,18 +378,52 @@ class Router(Generic[OutputT]):
             concurrency: The most runs at once.
             budget: A cap in `usd` on the whole batch, its earlier passes included.
             batch_id: Your own name for the batch. Under a known one, each item's run is returned or continued.
+            batch_api: Send the model calls through the Message Batches API, at half the price, in waves that can each
+                take a day. On a durable store the process can exit, and the same call collects the results later.
+            poll_seconds: With `batch_api`, how often to ask whether a wave has ended.
+            on_progress: With `batch_api`, it is given a `BatchProgress` before each such wait, and at the end.
         """
         require_items(items, Iterable)
-        return Batch(
-            self._engine, concurrency=concurrency, budget=budget, batch_id=batch_id, deps=deps, tenant=tenant, tags=tags
-        ).results(items)
+        options = {"budget": budget, "batch_id": batch_id, "deps": deps, "tenant": tenant, "tags": tags}
+        return self._batch(concurrency, batch_api, poll_seconds, on_progress, **options).results(items)
 
     def amap(
         self, items: Iterable[Message | Item] | AsyncIterable[Message | Item], **options: Unpack[MapOptions]
     ) -> AsyncGenerator[Result[OutputT], None]:
         """The async form of `map`."""
         require_items(items, Iterable, AsyncIterable)
-        return Batch(self._engine, **options).aresults(items)
+        return self._batch(**options).aresults(items)
+
+    def cancel_batch(
+        self, batch_id: str, *, tenant: str | None = None, poll_seconds: float = CANCEL_POLL_SECONDS
+    ) -> BatchProgress:
+        """Cancel the message batches of a `map` with `batch_api`, and stop any process that is running it.
+
+        It waits for them to end and stores what they had finished, which is billed. The same `map` goes on from there.
+        """
+        return wait_for(self.acancel_batch(batch_id, tenant=tenant, poll_seconds=poll_seconds))
+
+    async def acancel_batch(
+        self, batch_id: str, *, tenant: str | None = None, poll_seconds: float = CANCEL_POLL_SECONDS
+    ) -> BatchProgress:
+        """The async form of `cancel_batch`."""
+        return await cancel(self.setup, batch_id, tenant, poll_seconds)
+
+    def _batch(
+        self,
+        concurrency: int = 8,
+        batch_api: bool = False,
+        poll_seconds: float = POLL_SECONDS,
+        on_progress: OnProgress | None = None,
+        **options: Any,
+    ) -> Batch | BatchThroughApi:
+        require_concurrency(concurrency)
+        if not isinstance(batch_api, bool):
+            raise InputError(f"batch_api must be True or False, not {batch_api!r:.60}")
+        if not batch_api:
+            return Batch(ItemRuns(self._engine, **options), concurrency)
+        job = Job(self.setup, concurrency=concurrency, poll_seconds=poll_seconds, **options)
+        return BatchThroughApi(job, on_progress)
 
     # These execute nothing. Given a tenant, they find only that tenant's runs.
 

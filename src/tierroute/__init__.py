@@ -104,6 +104,7 @@ if TYPE_CHECKING:
     from tierroute.schemas.results import ToolCall as ToolCall
     from tierroute.schemas.results import Usage as Usage
     from tierroute.schemas.results import Write as Write
+    from tierroute.schemas.runs import BatchProgress as BatchProgress
     from tierroute.schemas.runs import RunInfo as RunInfo
     from tierroute.steps.hooks import Hook as Hook
     from tierroute.steps.hooks import HookEvent as HookEvent
@@ -200,6 +201,7 @@ _HOMES = {
     "Router": "router.router",
     "RunBusyError": "schemas.errors",
     "RunFailedError": "schemas.errors",
+    "BatchProgress": "schemas.runs",
     "RunInfo": "schemas.runs",
     "Sandbox": "steps.tools.sandbox",
     "SavedDesign": "benchmarks.compare.trials.designs",

@@ -38,8 +38,8 @@ class SimulatedBatch:
 
     id: str
     size: int
+    created_at: float
     counts: Counter[str] = field(default_factory=Counter)
-    created_at: float = field(default_factory=time.time)
     cancelled_at: float | None = None
     ended_at: float | None = None
 
@@ -92,7 +92,7 @@ class Batches:
 
     def _create(self, content: bytes, beta: bool) -> WireResponse:
         requests = _requests_in(content)
-        batch = SimulatedBatch(new_id("msgbatch"), len(requests))
+        batch = SimulatedBatch(new_id("msgbatch"), len(requests), time.time())
         self.accepted.append(batch)
         self._listed[batch.id], self._unanswered[batch.id] = batch, (requests, beta)
         return json_response(_described(batch))
