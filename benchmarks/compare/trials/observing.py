@@ -46,6 +46,7 @@ def observed(case: Case, results: Sequence[Result[Any]], states: Sequence[RunSta
         reviews=sum(step in reviews for result in results for step in result.path),
         review_usd=sum((line.cost_usd for line in receipt if line.step in reviews), Decimal(0)),
         draft=_first_draft(states[-1], reviews) if _messages_sent(states) > len(case.earlier) else None,
+        agreement=next((done.tally.agreement for done in reversed(states[-1].finished) if done.tally), None),
         simulated=any(result.simulated for result in results),
         timeline=_timeline(states, shows_messages=bool(case.earlier)),
     )
