@@ -9,6 +9,7 @@ from tierroute.router.backend.sdk import is_sdk_client
 from tierroute.router.run.requests import valid_name
 from tierroute.router.store.access import StoreOption
 from tierroute.router.wrap.books import Books
+from tierroute.router.wrap.header_shortcut import skip_merging_headers
 from tierroute.router.wrap.middleware import Metering
 from tierroute.router.wrap.options import Options, WrapSetup
 from tierroute.router.wrap.spending import Labels, Spending, Tally
@@ -80,6 +81,8 @@ def wrap(
     chain = list(sdk.middleware)
     at = next((index for index, each in enumerate(chain) if isinstance(each, Metering)), len(chain))
     wrapped: ClientT = sdk.with_options(middleware=[*chain[:at], Metering(setup), *chain[at:]])
+    if not (chain or record):
+        skip_merging_headers(wrapped)
     return wrapped
 
 

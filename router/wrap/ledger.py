@@ -74,6 +74,7 @@ class CallLedger:
 
     async def end(self, error: StepError | None, reply: dict[str, Any] | None) -> None:
         """It raises nothing of the store's: the app has paid for its reply, and open reservations count in full."""
+        self.revise = None  # It refers to the call, which would keep the request until the garbage collector came.
         try:
             if self._entries:
                 await self._end_journal(error, reply)

@@ -1,6 +1,7 @@
 """Reads along as the app reads a stream, and has the call settled when the stream ends, however it does."""
 
 import json
+import re
 import sys
 from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta
@@ -12,7 +13,8 @@ from tierroute.router.backend.errors import ApiFailure, failure_in
 from tierroute.router.backend.stream import StreamedMessage
 from tierroute.router.wrap.driver import Driver
 
-_DELTA = b"event: content_block_delta"
+_UNBILLED = (b"event: content_block_delta", b"event: content_block_stop", b"event: ping")
+_DATA = re.compile(rb"^data:(.*)", re.MULTILINE)
 
 
 class Events:
@@ -36,7 +38,7 @@ class Events:
         *events, self._unread = (self._unread + chunk).replace(b"\r\n", b"\n").split(b"\n\n")
         try:
             for event in events:
-                if self._keeps_content or not event.startswith(_DELTA) or b'"signature_delta"' in event:
+                if self._keeps_content or not event.startswith(_UNBILLED) or b'"signature_delta"' in event:
                     self._read(event)
         except (AttributeError, LookupError, TypeError, ValueError):  # The app's own reader may make more of it.
             self.is_over = True
@@ -51,11 +53,11 @@ class Events:
         return None if self._error is None else failure_in(response, self._error)
 
     def _read(self, event: bytes) -> None:
-        if not (data := b"\n".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:")).strip()):
+        if not (data := b"\n".join(_DATA.findall(event)).decode().strip()):
             return
         parsed = json.loads(data)
         if parsed.get("type") == "error":
-            self._error = data.decode()
+            self._error = data
         self._streamed.feed(parsed)
         self.has_begun |= parsed.get("type") == "content_block_start"
         self.is_over |= parsed.get("type") in ("message_stop", "error")
@@ -67,9 +69,11 @@ class _Tee:
     def __init__(self, response: httpx2.Response, events: Events, driver: Driver) -> None:
         self._events, self._driver = events, driver
         self._body: Any = response.stream
-        self._source = httpx2.Response(200, headers=response.headers, stream=self._body, request=response.request)
         self._read_ahead: list[bytes] = []
-        if response.headers.pop("content-encoding", None):  # The source decodes it.
+        self._decoding: httpx2.Response | None = None
+        if "content-encoding" in response.headers:  # It has to be decoded here, and then must not be again.
+            self._decoding = httpx2.Response(200, headers=response.headers, stream=self._body, request=response.request)
+            del response.headers["content-encoding"]
             response.headers.pop("content-length", None)
 
     @property
@@ -86,7 +90,7 @@ class SyncTee(_Tee, httpx2.SyncByteStream):
 
     def __init__(self, response: httpx2.Response, events: Events, driver: Driver) -> None:
         super().__init__(response, events, driver)
-        self._chunks = self._source.iter_bytes()
+        self._chunks = self._decoding.iter_bytes() if self._decoding else iter(self._body)
 
     def read_ahead(self) -> None:
         """Up to the first block, before which another model can still take over."""
@@ -109,7 +113,7 @@ class SyncTee(_Tee, httpx2.SyncByteStream):
 
     def close(self) -> None:
         try:
-            self._source.close()
+            (self._decoding or self._body).close()
         finally:
             self._finish()
 
@@ -125,7 +129,7 @@ class AsyncTee(_Tee, httpx2.AsyncByteStream):
 
     def __init__(self, response: httpx2.Response, events: Events, driver: Driver) -> None:
         super().__init__(response, events, driver)
-        self._chunks = self._source.aiter_bytes()
+        self._chunks = self._decoding.aiter_bytes() if self._decoding else aiter(self._body)
 
     async def read_ahead(self) -> None:
         async for chunk in self._chunks:
@@ -148,7 +152,7 @@ class AsyncTee(_Tee, httpx2.AsyncByteStream):
 
     async def aclose(self) -> None:
         try:
-            await self._source.aclose()
+            await (self._decoding or self._body).aclose()
         finally:
             await self._finish()
 
