@@ -2,13 +2,15 @@
 
     python perf/faults.py [--only TEXT] [--json]
 
-It needs the peers installed. docs/background/peers.md has the results.
+It needs the peers installed, and exits with 1 if a router or a wrapped client passes its limit.
+docs/background/peers.md has the results.
 """
 
 import argparse
 import asyncio
 import json
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -108,8 +110,13 @@ def _show(row: dict[str, Any]) -> None:
     print(" | ".join([*cells, f"${row['billed_usd']:.3f}{limit}", *row["rejected"][:1]]), flush=True)
 
 
-async def main(only: str, as_json: bool) -> None:
-    stage = Stage()
+def _breaks_our_ceiling(row: dict[str, Any]) -> bool:
+    is_ours = row["contender"] == "tierroute" or row["contender"].endswith("wrapped")
+    return is_ours and bool(row["limit_usd"]) and not 0 < row["billed_usd"] <= row["limit_usd"]
+
+
+async def main(only: str, as_json: bool) -> int:
+    stage, exit_code = Stage(), 0
     with stage.sim.serve() as url:
         for title, scenario in SCENARIOS.items():
             for name in (name for name in CONTENDERS if only in name):
@@ -120,6 +127,8 @@ async def main(only: str, as_json: bool) -> None:
                     print(json.dumps(row | {"missing": error.name}) if as_json else f"{title} | {name} | {error}")
                 else:
                     print(json.dumps(row)) if as_json else _show(row)
+                    exit_code |= _breaks_our_ceiling(row)
+    return exit_code
 
 
 if __name__ == "__main__":
@@ -129,4 +138,4 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     os.environ.clear()  # No real key, endpoint or proxy may be found.
     os.environ.update(NOTHING_LEAVES_THE_MACHINE)
-    asyncio.run(main(flags.only, flags.json))
+    sys.exit(asyncio.run(main(flags.only, flags.json)))

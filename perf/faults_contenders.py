@@ -41,6 +41,13 @@ class Job:
         self.clients.append(AsyncAnthropic(base_url=self.url, **CONNECTION))
         return self.clients[-1]
 
+    def wrapped_client(self) -> Any:
+        """With the same limits as tierroute's own router is given."""
+        from tierroute import Budget, Quota, wrap
+
+        quotas = [Quota("all", usd=self.shared_usd, per="total")] if self.shared_usd else []
+        return wrap(self.client(), budget=Budget(usd=self.run_usd), quotas=quotas)
+
     async def close(self) -> None:
         for client in self.clients:
             await client.close()
@@ -129,7 +136,9 @@ def tool_runner(job: Job, *, opt_in: bool = False) -> Run:
     return run
 
 
-def pydantic_ai(job: Job, *, opt_in: bool = False, own_hook: bool = False, harness: bool = False) -> Run:
+def pydantic_ai(
+    job: Job, *, opt_in: bool = False, own_hook: bool = False, harness: bool = False, wrapped: bool = False
+) -> Run:
     from pydantic_ai import Agent, RunUsage, UsageLimits
     from pydantic_ai.capabilities import RaiseContentFilterError
     from pydantic_ai.models.anthropic import AnthropicModel
@@ -140,7 +149,9 @@ def pydantic_ai(job: Job, *, opt_in: bool = False, own_hook: bool = False, harne
     capabilities += [_pydantic_ai_hook()] if own_hook else []
     capabilities += [_spend_limits(usd)] if harness else []
     agent = Agent(
-        AnthropicModel(MODEL, provider=AnthropicProvider(anthropic_client=job.client())),
+        AnthropicModel(
+            MODEL, provider=AnthropicProvider(anthropic_client=job.wrapped_client() if wrapped else job.client())
+        ),
         instructions=PROMPT,
         tools=[job.tool()],
         model_settings={"max_tokens": MAX_TOKENS},
@@ -148,11 +159,11 @@ def pydantic_ai(job: Job, *, opt_in: bool = False, own_hook: bool = False, harne
         max_concurrency=5 if opt_in else None,
     )
     limits = UsageLimits(
-        cost_limit=None if harness else usd,
+        cost_limit=None if harness or wrapped else usd,
         request_limit=job.max_calls if opt_in else None,  # Its default of 50 would be shared by all the runs.
         count_tokens_before_request=opt_in,
     )
-    shared = RunUsage() if job.shared_usd and not harness else None
+    shared = RunUsage() if job.shared_usd and not (harness or wrapped) else None
 
     async def run() -> str:
         return f"answer {(await agent.run(MESSAGE, usage_limits=limits, usage=shared)).output!r}"
@@ -177,7 +188,7 @@ def _spend_limits(usd: Decimal | None) -> Any:
     return SpendLimits(budgets=[Budget(usd=usd, window="total")])
 
 
-def langchain(job: Job, *, opt_in: bool = False, own_hook: bool = False) -> Run:
+def langchain(job: Job, *, opt_in: bool = False, own_hook: bool = False, wrapped: bool = False) -> Run:
     from langchain.agents import create_agent
     from langchain.agents.middleware import ModelCallLimitMiddleware, ModelRefusalMiddleware, after_model
     from langchain_anthropic import ChatAnthropic
@@ -191,7 +202,8 @@ def langchain(job: Job, *, opt_in: bool = False, own_hook: bool = False) -> Run:
     middleware += [ModelRefusalMiddleware()] if opt_in else []
     if opt_in and job.max_calls:
         middleware.append(ModelCallLimitMiddleware(run_limit=job.max_calls, exit_behavior="error"))
-    model = ChatAnthropic(model=MODEL, max_tokens=MAX_TOKENS, base_url=job.url, **CONNECTION)
+    connection = {"async_client": job.wrapped_client()} if wrapped else {"base_url": job.url, **CONNECTION}
+    model = ChatAnthropic(model=MODEL, max_tokens=MAX_TOKENS, **connection)
     agent = create_agent(model, tools=[job.tool()], system_prompt=PROMPT, middleware=middleware)
 
     async def run() -> str:
@@ -216,7 +228,9 @@ CONTENDERS: dict[str, Contender] = {
     "pydantic-ai, opt-in": partial(pydantic_ai, opt_in=True),
     "pydantic-ai, own hook": partial(pydantic_ai, own_hook=True),
     "pydantic-ai, harness": partial(pydantic_ai, harness=True),
+    "pydantic-ai, wrapped": partial(pydantic_ai, wrapped=True),
     "LangChain": langchain,
     "LangChain, opt-in": partial(langchain, opt_in=True),
     "LangChain, own hook": partial(langchain, own_hook=True),
+    "LangChain, wrapped": partial(langchain, wrapped=True),
 }

@@ -65,6 +65,13 @@ def wrap(
         version = None if version is None else valid_name(version, "version")
     except InputError as error:
         raise WorkflowError(str(error)) from None
+    # Inside the app's own middleware, which may make several requests of one, and outside any earlier wrap.
+    chain = list(sdk.middleware)
+    at = next((index for index, each in enumerate(chain) if isinstance(each, Metering)), len(chain))
+    if chain[at:]:  # This one now routes and books, so what it leaves unsaid comes from the earlier one.
+        inner: WrapSetup = chain[at].setup
+        labels, version, models = inner.labels.under(labels), version or inner.version, models or inner.models
+        options = options.over(inner.options)
     setup = WrapSetup(
         options=options,
         labels=labels,
@@ -77,9 +84,6 @@ def wrap(
         models=models,
         fallback=fallback,
     )
-    # Inside the app's own middleware, which may make several requests of one, and outside any earlier wrap.
-    chain = list(sdk.middleware)
-    at = next((index for index, each in enumerate(chain) if isinstance(each, Metering)), len(chain))
     wrapped: ClientT = sdk.with_options(middleware=[*chain[:at], Metering(setup), *chain[at:]])
     if not (chain or record):
         skip_merging_headers(wrapped)

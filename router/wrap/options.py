@@ -34,6 +34,11 @@ class Options(Spec):
     check: Annotated[Callable[[Any], Any], TAKES_ONE_ARGUMENT] | None
     record: StrictBool
 
+    def over(self, inner: "Options") -> "Options":
+        """For a client that is wrapped again. The inner wrap keeps its own quotas."""
+        table, policy = [*inner.model_table, *self.model_table], self.data_policy or inner.data_policy
+        return replace(self, model_table=table, data_policy=policy, check=self.check or inner.check)
+
     def fault(self, problem: str, *option: str | int) -> WorkflowError:
         return WorkflowError(problem, option=option)
 

@@ -2,9 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
+from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NamedTuple
@@ -166,14 +165,39 @@ class Block(NamedTuple):
 BLOCK: ContextVar[Block | None] = ContextVar("tierroute_block", default=None)
 
 
-@contextmanager
+class Metered:
+    """What `metered` gives. It is no decorator, since around an async function that would end before the calls."""
+
+    def __init__(self, labels: Labels, tally: Tally) -> None:
+        self._labels, self._tally = labels, tally
+        self._token: Token[Block | None] | None = None
+
+    def __enter__(self) -> Spending:
+        if self._token:
+            raise InputError("this block is already open: call metered() for each `with`")
+        outer = BLOCK.get() or Block(Labels(), ())
+        self._token = BLOCK.set(Block(outer.labels.under(self._labels), (*outer.tallies, self._tally)))
+        return Spending(self._tally)
+
+    def __exit__(self, *_: object) -> None:
+        token, self._token = self._token, None
+        if token:
+            BLOCK.reset(token)
+
+    async def __aenter__(self) -> Spending:
+        return self.__enter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.__exit__()
+
+
 def metered(
     *,
     name: str | None = None,
     tenant: str | None = None,
     tags: Mapping[str, str] | None = None,
     budget: Budget | None = None,
-) -> Iterator[Spending]:
+) -> Metered:
     """Book the calls that wrapped clients make within a `with` block under this name, tenant and tags.
 
     It works in sync and async code alike, and holds for the tasks that the block starts. Blocks can be nested.
@@ -181,10 +205,4 @@ def metered(
     Args:
         budget: A ceiling on those calls together.
     """
-    labels, tally = Labels.checked(name, tenant, tags), Tally(budget, "the block's")
-    outer = BLOCK.get() or Block(Labels(), ())
-    token = BLOCK.set(Block(outer.labels.under(labels), (*outer.tallies, tally)))
-    try:
-        yield Spending(tally)
-    finally:
-        BLOCK.reset(token)
+    return Metered(Labels.checked(name, tenant, tags), Tally(budget, "the block's"))

@@ -55,9 +55,10 @@ def test_tasks_keep_their_own_blocks_budgets_and_tenants_quotas():
     client, _ = wrapped(*[long] * 9, is_async=True, quotas=[Quota("plan", usd=0.05, per_tenant=True)])
 
     async def serve(tenant, budget):
-        with metered(tenant=tenant, budget=budget) as block, pytest.raises(CallRefusedError) as raised:  # noqa: PT012
-            while True:
-                await client.messages.create(**asking())
+        async with metered(tenant=tenant, budget=budget) as block:
+            with pytest.raises(CallRefusedError) as raised:  # noqa: PT012
+                while True:
+                    await client.messages.create(**asking())
         return raised.value.subtype, block.receipt[0].calls
 
     async def main():

@@ -5,7 +5,7 @@ import pytest
 from pydantic import BaseModel
 from wrapped import HAIKU, OPUS, SECRET, SONNET, ask, asking, done, listed, streamed, text_of, wrapped
 
-from tierroute import Budget, CallRefusedError, DataPolicy, MemoryStore, Router, spending
+from tierroute import Budget, CallRefusedError, DataPolicy, MemoryStore, Router, spending, wrap
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
 
 OVERLOADED = Fault.status(529)
@@ -28,6 +28,13 @@ def test_a_failed_check_moves_up_and_all_is_booked_as_one_call(call, is_async):
     assert (text_of(reply), reply.model, asked(sim)) == ("good", SONNET, [HAIKU, SONNET])
     assert [info.cost_usd for info in listed(store)] == [sim.bill]
     assert text_of(call(client)) == "Hello."  # A named model is not checked.
+
+
+def test_a_second_wrap_keeps_the_first_ones_routing():
+    inner, sim = wrapped("bad", "good", models=["sonnet", "opus"], check=is_good, name="desk")
+    outer = wrap(inner, tenant="acme")
+    assert (text_of(ask(outer, model="auto")), asked(sim)) == ("good", [SONNET, OPUS])
+    assert {line.step for line in spending(outer).receipt} == {"desk"}
 
 
 def test_when_every_check_fails_the_error_has_the_last_reply():
