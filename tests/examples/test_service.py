@@ -98,6 +98,21 @@ def test_a_message_pauses_at_one_worker_and_is_approved_at_another(workers, stor
     assert [entry["by"] for entry in entries(store, "acme:m1", "answer_given")] == ["Ana"]
 
 
+def test_a_browser_signs_in_at_one_worker_and_chats_at_another(workers):
+    def post(worker, path, **fields):
+        page = browser.get(worker.url).text
+        assert '<p id="simulated" >' in page
+        csrf = re.search(r'name="csrf" value="(\w+)"', page)[1]
+        browser.post(worker.url + path, data=fields | {"csrf": csrf}, headers={"Origin": worker.url}).raise_for_status()
+
+    chat = "/chats/0123456789abcdef"
+    with httpx2.Client(follow_redirects=True, timeout=120, trust_env=False, verify=False) as browser:
+        post(workers[0], "/sign-in", token="inbox")
+        post(workers[1], f"{chat}/messages", text="The hinge has cracked.", message_id="1")
+        post(workers[0], f"{chat}/messages", text="AO-20117, photo attached.", message_id="2")
+        assert "CL-7004" in browser.get(workers[1].url + chat).text
+
+
 def test_a_message_and_an_approval_that_reach_both_workers_at_once_count_once(workers, store):
     def statuses(*request):
         with ThreadPoolExecutor() as pool:
