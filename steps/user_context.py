@@ -43,14 +43,15 @@ class Context:
 def context_of(
     state: RunState, output_of: Callable[[StepFinished], Output], deps: Any, facts: Facts, item: Any
 ) -> Context:
+    """Its `outputs` and `previous` are the run's own values, which must be copied before user code has them."""
     last_outcome = state.last_outcome
     return Context(
         run_id=state.header.run_id,
         tenant=state.root.header.tenant,
         message=state.message_text,
         replies=[joined_text(answer.reply) for answer in state.replies.values()],
-        outputs={name: deepcopy(output_of(done).value) for name, done in state.outputs.items()},
-        previous=deepcopy(output_of(last_outcome).value) if last_outcome and last_outcome.has_output else None,
+        outputs={name: output_of(done).value for name, done in state.outputs.items()},
+        previous=output_of(last_outcome).value if last_outcome and last_outcome.has_output else None,
         error=state.last_error,
         facts=deepcopy(facts.values),
         facts_block=facts.block,
@@ -60,6 +61,11 @@ def context_of(
         agreement=agreement_by_step(state),
         history=as_plain_text(messages_for(state.history) if state.history else state.header.history),
     )
+
+
+def with_copies(context: Context) -> Context:
+    outputs = {name: deepcopy(value) for name, value in context.outputs.items()}
+    return replace(context, outputs=outputs, previous=deepcopy(context.previous))
 
 
 def agreement_by_step(state: RunState) -> dict[str, float]:
@@ -77,4 +83,5 @@ def continuing(callers: Context, own: Context, *, has_outcome: bool) -> Context:
         error=latest.error,
         reviews=[*callers.reviews, *own.reviews],
         history=callers.history,
+        agreement=callers.agreement | own.agreement,
     )

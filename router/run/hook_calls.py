@@ -15,6 +15,7 @@ from tierroute.schemas.errors import Reject
 from tierroute.schemas.journal import HookRan
 from tierroute.steps.hooks import TOOL_EVENTS, Hook, HookEvent, HookInput, HookOutput
 from tierroute.steps.permissions.verdicts import Verdict
+from tierroute.steps.user_context import with_copies
 from tierroute.steps.values.json_data import sendable
 
 logger = logging.getLogger("tierroute")
@@ -104,7 +105,23 @@ class HookCalls:
 
 def hook_input(owner: AgentScope, source: AgentScope, **about: Any) -> HookInput:
     """A hook sees the run of the router that it belongs to, even when the event is a subagent's."""
-    return HookInput(**(vars(owner.context(about=source)) | deepcopy(about)), step=source.state.step_label)
+    context, about = owner.uncopied_context(about=source), deepcopy(about) | {"step": source.state.step_label}
+    if source.state.place:
+        return _BranchHookInput(**(vars(context) | about))
+    return HookInput(**(vars(with_copies(context)) | about))
+
+
+class _BranchHookInput(HookInput):
+    """Copies the outputs when they are first read. They can hold a whole list, and there are events for each item."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**fields)
+        vars(self)["_originals"] = {name: vars(self).pop(name) for name in ("outputs", "previous")}
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (originals := vars(self).get("_originals", ())):
+            raise AttributeError(name)
+        return vars(self).setdefault(name, deepcopy(originals[name]))
 
 
 def entry_for(said: HookAnswer, event: str, call_id: str | None) -> HookRan:

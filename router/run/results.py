@@ -38,9 +38,8 @@ class RunView:
     def output_of(self, finished: StepFinished) -> Output:
         if (held := self._held_as(finished)) and held.outcome:
             return Output(deepcopy(result_data(held.outcome)), result_data(held.outcome))
-        # A release can change a branch's output, which was the notice of a held write.
         is_known = (finished.step, finished.visit) in self._outputs
-        if (not is_known or self._state.root.releasing) and (joined := self._joined_as(finished)):
+        if (not is_known or self._has_released(finished.typed_by)) and (joined := self._joined_as(finished)):
             self.remember(finished, joined)
         elif not is_known:
             output = Output(
@@ -110,6 +109,11 @@ class RunView:
             return joined if len(joined.data) == len(made.output) else None
         return None
 
+    def _has_released(self, step: str | None) -> bool:
+        """Whether a write held within this step has a result, which takes its notice's place in a branch's output."""
+        depth = len(self._state.lineage) - 1
+        return any(held.outcome and held.visits[depth][1].step == step for held in self._state.proposals)
+
     def _as_part(self) -> Output:
         """What a branch that has ended gives to its step."""
         state = self._state
@@ -121,6 +125,8 @@ class RunView:
 
     def _held_as(self, finished: StepFinished) -> HeldWrite | None:
         """The held `Call` whose notice is this output, until there is a result to take its place."""
+        if not (isinstance(finished.output, dict) and "held" in finished.output):
+            return None
         return next((held for held in self._state.proposals if shown_data(held.notice) == finished.output), None)
 
     def _restore(self, finished: StepFinished) -> Any:

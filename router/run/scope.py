@@ -28,7 +28,7 @@ from tierroute.schemas.models import Model
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.tools.tool import Tool
-from tierroute.steps.user_context import Context, context_of, continuing
+from tierroute.steps.user_context import Context, context_of, continuing, with_copies
 
 FunctionFor = Callable[[Tool[..., Any]], Callable[..., Any]]
 
@@ -111,14 +111,17 @@ class AgentScope:
         """At the prices that the run began with."""
         return [StandIn(each.id, self.model(each.id)) for each in self.workflow.stand_ins(step, model_id)]
 
-    def context(self, state: RunState | None = None, *, about: "AgentScope | None" = None) -> Context:
+    def context(self, state: RunState) -> Context:
+        return with_copies(self.uncopied_context(state))
+
+    def uncopied_context(self, state: RunState | None = None, *, about: "AgentScope | None" = None) -> Context:
         """For an event of an agent within this one, it has that agent's item and none of its siblings' facts."""
         state, place = state or self.state, (about or self).state.place
         facts = state.facts if place == state.place else state.fact_log.seen_from(place).facts
         item = about.item if about else self.item if state.has_item else None
         own = context_of(state, self.view.output_of, self.deps, facts, item)
         if self.caller and state.sharing_message[1:]:
-            return continuing(self.caller.context(about=self), own, has_outcome=state.last_outcome is not None)
+            return continuing(self.caller.uncopied_context(about=self), own, has_outcome=state.last_outcome is not None)
         return own
 
     def require_not_stopped(self) -> None:

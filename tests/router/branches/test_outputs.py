@@ -1,6 +1,7 @@
 """What branches are given, and what comes of them. Every reply here is simulated."""
 
 import asyncio
+from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
 
@@ -26,7 +27,9 @@ from tierroute import (
     Ref,
     Review,
     Router,
+    Step,
     StepError,
+    Tool,
     WorkflowError,
     tool,
 )
@@ -273,6 +276,48 @@ def test_a_hook_sees_its_branchs_facts_and_no_siblings():
         *(("a", None), ("a", "a dollars"), ("b", None), ("b", "b dollars")),
     }
     assert all(facts["tier"] == "gold" for _, facts in seen)
+
+
+def test_a_hook_in_a_branch_gets_copies_of_the_outputs():
+    def spoil(call):
+        call.outputs.get("list", []).append("spoilt")
+        seen.append((call.previous, call.outputs))
+
+    seen = []
+    router, _ = over(["a"], Prompt("read"), router={"hooks": [Hook("StepStart", spoil)]})
+    assert router.run("Go.").outputs["list"] == ["a"]
+    assert seen[-1] == (["a"], {"list": ["a", "spoilt"]})
+
+
+def test_a_parallel_branch_in_a_chat_has_the_earlier_turns_and_hands_on_its_facts(shop):
+    def respond(request):
+        return ToolUse("lookup", {"order_id": "A1"}) if request.tools and not request.tool_results else "Noted."
+
+    sim = Simulator(respond=respond)
+    both = Parallel("p", branches={"look": Loop("look", tools=[shop.lookup]), "tone": Prompt("tone")}, next="reply")
+    chat = Router(both, Prompt("reply"), client=sim.async_client()).thread("c1")
+    chat.send("My order is A1.").unwrap()
+    sent = len(sim.requests)
+    chat.send("What did it cost?").unwrap()
+
+    assert all("My order is A1." in each.text and '"price":99' in each.text for each in sim.requests[sent:])
+
+
+def test_a_step_of_your_own_asks_and_calls_within_a_branch_and_after_a_pause(shop):
+    class Settle(Step):
+        tools: Sequence[Tool]
+        model: str = "haiku"
+
+        async def run(self, ctx) -> str:
+            await ctx.call("lookup", order_id=ctx.item)
+            said = await ctx.ask()
+            await ctx.call("refund", order_id=ctx.item)
+            return said
+
+    router, sim = over(["Ab", "Ac"], Settle("settle", tools=shop.tools))
+    paused = router.run("Go.")
+    assert router.resume(paused.run_id, approve=[item.id for item in paused.pending]).unwrap() == ["AB", "AC"]
+    assert (len(sim.requests), len(shop.calls)) == (2, 4)
 
 
 def test_rules_and_hooks_above_bind_every_branch(shop):
