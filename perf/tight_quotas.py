@@ -2,7 +2,7 @@
 
     python perf/tight_quotas.py [--repeats N]
 
-docs/background/performance.md has the results.
+It begins with the shared cap of faults.py, over HTTP. docs/background/scale.md has the results.
 """
 
 import argparse
@@ -13,6 +13,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
+
+import faults
+from faults_contenders import CONTENDERS
 
 from tierroute import Loop, MemoryStore, Permissions, Quota, Router, tool
 from tierroute.testing import Reply, Request, Simulator, ToolUse
@@ -75,15 +78,29 @@ async def play(load: Load, store: MemoryStore) -> tuple[int, int, float]:
     return finished, sum(bool(result.writes) for result in results) - finished, time.perf_counter() - began
 
 
+async def shared_cap(repeats: int) -> None:
+    stage = faults.Stage()
+    with stage.sim.serve() as url:
+        rows = [await stage.play(faults.SCENARIOS["shared cap"], CONTENDERS["tierroute"], url) for _ in range(repeats)]
+    endings = []
+    for row in rows:
+        finished = sum(count for ending, count in row["came_back"].items() if ending.startswith("answer"))
+        endings.append((finished, sum(row["tool_ran"].values()) - finished))
+    bills = [row["billed_usd"] for row in rows]
+    print(f"faults.py | billed ${min(bills):.3f} to ${max(bills):.3f} | {_told(endings)}", flush=True)
+
+
+def _told(endings: list[tuple[int, int]]) -> str:
+    counted = sorted(Counter(endings).items())
+    return ", ".join(f"{count} x {finished} finished and {half} half done" for (finished, half), count in counted)
+
+
 async def main(repeats: int) -> None:
-    await play(ROOMY[0], MemoryStore())  # The first pass pays for imports.
+    await shared_cap(3 * repeats)
     for title, load in TIGHT.items():
         for kind in (WithoutEarmarks, MemoryStore):
-            endings = Counter([(await play(load, kind()))[:2] for _ in range(repeats)])
-            told = ", ".join(
-                f"{n} x {done} finished and {half} half done" for (done, half), n in sorted(endings.items())
-            )
-            print(f"{title} | {kind.__name__} | {told}", flush=True)
+            endings = [(await play(load, kind()))[:2] for _ in range(repeats)]
+            print(f"{title} | {kind.__name__} | {_told(endings)}", flush=True)
     for load in ROOMY:
         pairs = [(await play(load, WithoutEarmarks()), await play(load, MemoryStore())) for _ in range(repeats)]
         ratio = statistics.median(with_them[2] / without[2] for without, with_them in pairs)

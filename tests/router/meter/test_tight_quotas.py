@@ -10,7 +10,7 @@ from store_workers import PROCESSES, spawn_fixture  # noqa: F401
 from support import ROUTE, Decision, agent, refunding
 from tight_quota import CAP, at_once, counted, desk, share_of_the_runs
 
-from tierroute import Budget, Case, MemoryStore, Permissions, Prompt, Quota, Router, compare, tool
+from tierroute import Budget, Case, MemoryStore, Permissions, Prompt, Quota, Router, compare, tool, wrap
 from tierroute.router.store import Exhausted, Lease
 from tierroute.router.store.access import keeps_earmarks, open_place
 from tierroute.router.store.earmarks import Earmark
@@ -205,6 +205,21 @@ def test_a_tool_that_runs_a_router_on_the_same_quota_does_not_wait_for_its_own_r
 
     sim = Simulator(refunding(), lambda request: Reply(request.tool_results[0].text))
     assert Router(agent([refund]), client=sim.async_client(), **shared).run("hello").output == "Paid."
+
+
+def test_a_wrapped_client_waits_for_a_run_that_has_begun():
+    shared = {"store": MemoryStore(), "quotas": [TEN]}
+    begun, sim = Run(shared["store"], "begun").call(1, earmark=9), Simulator("Yes.")
+    client = wrap(sim.async_client(), **shared)
+
+    async def call():
+        request = {"model": "claude-haiku-5-5", "max_tokens": 99, "messages": [{"role": "user", "content": "hi"}]}
+        _, [waiting] = await asyncio.wait([asyncio.create_task(client.messages.create(**request))], timeout=0.5)
+        assert sim.requests == []
+        begun.store.release(begun.lease)
+        return await waiting
+
+    assert asyncio.run(call()).content[-1].text == "Yes."
 
 
 def test_a_subclass_that_has_its_own_reservations_is_not_bypassed():
