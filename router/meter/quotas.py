@@ -31,7 +31,7 @@ class Grant(NamedTuple):
 
 
 def _lone_call(usd: Decimal) -> Earmark:
-    """A call that is no part of a run gives way to the runs that have begun, and has nothing kept for it."""
+    """A wrapped client's call, or a batched one, gives way to the runs that have begun and has nothing kept for it."""
     return Earmark(Decimal(0), time.time(), is_new=True, idle_seconds=IDLE_SECONDS)
 
 
@@ -64,7 +64,7 @@ class Quotas:
 
     async def reserve_for(self, seconds: float, call_id: str, least: Decimal, most: Decimal) -> Grant | None:
         """As `reserve`, but it outlasts the lease, and gives `None` where that would wait."""
-        ask = partial(self.lease.reserve_for, seconds, call_id, self.quotas, self.tenant, least, most)
+        ask = partial(self.lease.reserve_for, seconds, call_id, self.quotas, self.tenant, least, most, _lone_call(most))
         try:
             granted = await ask()
             if isinstance(granted, Decimal) and not least <= granted <= most:  # Left by a crash, for another request.

@@ -91,9 +91,19 @@ class HeldLease:
         return answer
 
     async def reserve_for(
-        self, seconds: float, call_id: str, quotas: Sequence[Quota], tenant: str | None, least: Decimal, most: Decimal
+        self,
+        seconds: float,
+        call_id: str,
+        quotas: Sequence[Quota],
+        tenant: str | None,
+        least: Decimal,
+        most: Decimal,
+        earmark: Earmark,
     ) -> Decimal | Exhausted | None:
         """A reservation that lasts this long, whatever becomes of the lease. The store must reserve by call."""
+        if self._earmarking is not None:
+            in_order = partial(self._earmarking.reserve_in_order, lifetime_seconds=seconds)
+            return await self._call(in_order, self.lease, call_id, quotas, tenant, least, most, earmark)
         assert self._by_call is not None
         reserve = partial(self._by_call.reserve_call, lifetime_seconds=seconds)
         return await self._call(reserve, self.lease, call_id, quotas, tenant, least, most)

@@ -222,6 +222,21 @@ def test_a_wrapped_client_waits_for_a_run_that_has_begun():
     assert asyncio.run(call()).content[-1].text == "Yes."
 
 
+def test_a_message_batch_does_not_take_what_a_begun_run_has_earmarked():
+    shared = {"store": MemoryStore(), "quotas": [TEN]}
+    begun, sim = Run(shared["store"], "begun").call(1, earmark=9), Simulator("Yes.")
+    router = Router(Prompt("answer"), client=sim.async_client(), **shared)
+
+    async def overnight():
+        results = router.amap(["hello"], batch_api=True, poll_seconds=0.02)
+        _, [waiting] = await asyncio.wait([asyncio.ensure_future(anext(results))], timeout=0.5)
+        assert sim.requests == []
+        begun.store.release(begun.lease)
+        return [await waiting, *[more async for more in results]]
+
+    assert [result.output for result in asyncio.run(overnight())] == ["Yes."]
+
+
 def test_a_subclass_that_has_its_own_reservations_is_not_bypassed():
     class Counting(MemoryStore):
         calls = 0
