@@ -26,10 +26,13 @@ from tierroute.benchmarks.compare.trials.recording import opened
 from tierroute.benchmarks.compare.trials.runner import Runner
 from tierroute.benchmarks.compare.trials.scoring import Scorer
 from tierroute.benchmarks.compare.trials.spend_cap import Spending
+from tierroute.benchmarks.compare.trials.waves import Waves
 from tierroute.router.threads import wait_for
+from tierroute.router.waves.job import POLL_SECONDS
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.money import exact_arithmetic
-from tierroute.schemas.spec import Dollars, Spec
+from tierroute.schemas.runs import BatchProgress
+from tierroute.schemas.spec import Dollars, Seconds, Spec
 
 
 class CompareOptions(TypedDict, total=False):
@@ -44,6 +47,9 @@ class CompareOptions(TypedDict, total=False):
     record: FilePath | None
     replay: FilePath | None
     on_trial: Callable[[], object] | None
+    batch_api: bool
+    poll_seconds: float
+    on_progress: Callable[[BatchProgress], object] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +65,9 @@ class _Options(Spec):
     record: Path | None = None
     replay: Path | None = None
     on_trial: Callable[[], object] | None = None
+    batch_api: bool = False
+    poll_seconds: Seconds = POLL_SECONDS
+    on_progress: Callable[[BatchProgress], object] | None = None
 
     def fault(self, problem: str, *option: str | int) -> Any:
         return InputError(problem)
@@ -81,6 +90,10 @@ def compare(
         record: A file that keeps every reply. If it exists, what it has is not paid for again.
         replay: Such a file, to answer from with no key and no request.
         on_trial: Called after each trial, for a progress bar.
+        batch_api: Send the workflows' calls through the Message Batches API. Costs are then at batch prices, and there
+            are no latencies. With `record`, the process can exit, and the same call collects the results later.
+        poll_seconds: With `batch_api`, how often to ask whether a wave has ended.
+        on_progress: With `batch_api`, it is given a `BatchProgress` of the trials before each such wait.
 
     Raises:
         InputError: The designs, the cases or an option cannot be used, or `record` is in use. Nothing has been spent.
@@ -105,8 +118,10 @@ async def acompare(
     )
     require_known_escalation(given.escalation or {}, labelled)
     with opened(given.record, given.replay) as recording:
-        runner = Runner(entrants, labelled, given.repeats, Spending(given.max_usd, recording), given.scorer)
-        trials = await runner.run(given.concurrency, given.on_trial or (lambda: None))
+        spending = Spending(given.max_usd, recording)
+        waves = _waves(entrants, spending, given) if given.batch_api else None
+        runner = Runner(entrants, labelled, given.repeats, spending, given.scorer)
+        trials = await runner.run(given.concurrency, given.on_trial or (lambda: None), waves)
     reported = [as_reported(case) for case in labelled]
     comparison = conclude(
         entrants, reported, trials, repeats=given.repeats, margin=given.margin, escalation=given.escalation
@@ -114,6 +129,22 @@ async def acompare(
     comparison.warnings.extend(runner.warnings())
     comparison.warnings.extend(label_warnings)
     return comparison
+
+
+def cancel_batches(designs: Mapping[str, Competitor], record: Path, poll_seconds: float) -> BatchProgress:
+    """Cancel what a comparison has left with the API, and record what that had finished."""
+    with opened(record, None) as recording:
+        waves = _waves(designs_of(designs), Spending(None, recording), _Options(poll_seconds=poll_seconds))
+        wait_for(waves.collect_earlier(cancels=True))
+        return waves.progress
+
+
+def _waves(designs: Sequence[Design], spending: Spending, given: _Options) -> Waves:
+    waves = Waves(spending, given.poll_seconds, given.on_progress)
+    for design in designs:
+        if isinstance(design, WorkflowDesign):
+            design.send_in(waves)
+    return waves
 
 
 @exact_arithmetic

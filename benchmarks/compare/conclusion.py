@@ -51,6 +51,7 @@ def conclude(
         warnings=[
             *(text for each in reports for text in _warnings(each, trials)),
             *_said_once(designs),
+            *_at_batch_prices(trials),
         ],
         labelled=labelled,
         trials=trials,
@@ -64,6 +65,13 @@ def _said_once(designs: Sequence[Design]) -> list[str]:
         for text in design.warnings():
             names.setdefault(text, []).append(design.name)
     return [f"{', '.join(who)}: {text}" for text, who in names.items()]
+
+
+def _at_batch_prices(trials: Trials) -> Iterator[str]:
+    if batched := [name for name, own in trials.items() if any(trial.batched for trial in own)]:
+        yield f"{', '.join(batched)}: costs are at batch prices, half the usual. Latencies would mean nothing."
+        if others := [name for name, own in trials.items() if name not in batched and any(t.cost_usd for t in own)]:
+            yield f"{', '.join(others)}: costs are not at batch prices, so they cannot be set beside the others'."
 
 
 def _escalation_in(cases: Sequence[Case]) -> dict[str, str]:

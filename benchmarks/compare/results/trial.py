@@ -37,6 +37,7 @@ class Trial:
         draft_is_correct: `None` if nothing was reviewed, or the draft could not be scored.
         agreement: That of the last step that took votes.
         timeline: What happened, as lines of plain text.
+        batched: Whether its calls went through message batches, at half the price and in no time that can be compared.
     """
 
     case: str
@@ -65,6 +66,7 @@ class Trial:
     agreement: float | None = None
     simulated: bool = False
     timeline: str = ""
+    batched: bool = False
 
     def take_output(self, output: Any) -> None:
         """One with no exact JSON form drops the trial, since any stand-in could match a wrong label."""

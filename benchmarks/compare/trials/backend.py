@@ -102,7 +102,7 @@ class TrialBackend(Wrapper):
         await self._reserve()
         started = time.perf_counter()
         try:
-            response = await self.wrapped.send(_salted(request, self._salt), region=region)
+            response = await self.wrapped.send(salted(request, self._salt), region=region)
         except ApiFailure as failure:
             self._keep(key, {"failure": str(failure), "window_is_full": failure.window_is_full})
             raise
@@ -143,7 +143,7 @@ def _has_the_room_it_had(kept: dict[str, Any], max_tokens: int) -> bool:
     return bool(((message.get("usage") or {}).get("output_tokens") or 0) <= max_tokens)
 
 
-def _salted(request: Body, salt: str) -> Body:
+def salted(request: Body, salt: str) -> Body:
     """The cache goes by prefix, so a tag before the first marker gives each design and repeat a cache of its own."""
     tag, system = f"[trial set {salt}]", request.get("system", [])
     if system and "cache_control" in system[0]:

@@ -12,13 +12,15 @@ from typing import Any
 from tierroute.benchmarks.cases.case import Case, said_before
 from tierroute.benchmarks.compare.results.trial import CAP_IS_REACHED, CAPPED, Trial
 from tierroute.benchmarks.compare.trials.backend import TrialBackend
+from tierroute.benchmarks.compare.trials.batched_backend import BatchedDriver, BatchedTrialBackend
 from tierroute.benchmarks.compare.trials.fingerprint import fingerprint
 from tierroute.benchmarks.compare.trials.observing import observed
 from tierroute.benchmarks.compare.trials.outline import function_outline, is_told_by_outline, workflow_outline
 from tierroute.benchmarks.compare.trials.playing import Player
-from tierroute.benchmarks.compare.trials.recording import Recording
+from tierroute.benchmarks.compare.trials.recording import Recording, Tape
 from tierroute.benchmarks.compare.trials.sandbox import function_for, stubbed_writes
 from tierroute.benchmarks.compare.trials.spend_cap import Account
+from tierroute.benchmarks.compare.trials.waves import Waves
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.lifecycle.driver import LocalDriver
 from tierroute.router.lifecycle.engine import Engine
@@ -93,6 +95,7 @@ class WorkflowDesign(Design):
     def __init__(self, name: str, router: Router[Any]) -> None:
         self.name = name
         self._setup, self._workflow = router.setup, router.workflow
+        self._waves: Waves | None = None
         self._make_deps = self._workflow.sandbox.make_deps or self._setup.make_deps
         self._run_usd = summary.ceiling(self._workflow, self._workflow.steps)
         self.fields, self.outline = _output_fields(self._workflow), workflow_outline(self._setup)
@@ -111,7 +114,12 @@ class WorkflowDesign(Design):
             yield f"with no sandbox for {', '.join(names)}, calls were not made and got a made-up result. {remedy}"
 
     def fingerprint(self) -> str:
-        return fingerprint(self._setup)
+        return fingerprint(self._setup) + (" in batches" if self._waves else "")
+
+    def send_in(self, waves: Waves) -> None:
+        """From now on its calls go through message batches. Raises `WorkflowError` if they cannot."""
+        waves.add_design(self.name, self._setup)
+        self._waves = waves
 
     @exact_arithmetic
     def most_usd(self, cases: Sequence[Case]) -> Decimal:
@@ -124,9 +132,10 @@ class WorkflowDesign(Design):
 
     async def attempt(self, case: Case, repeat: int, recording: Recording, account: Account) -> Trial:
         tape, salt = recording.tape(self.name, case.id, repeat), digest(recording.salt, self.name, repeat)
-        backend, store = TrialBackend(self._setup.backend, tape, account, salt=salt), MemoryStore()
+        backend, store = self._backend(tape, account, salt), MemoryStore()
         setup = replace(self._setup, backend=backend, store=store)
-        engine = Engine(setup, LocalDriver(setup, function_for(self._workflow), quotas_of=lambda _: ()))
+        driver = LocalDriver(setup, function_for(self._workflow), quotas_of=lambda _: ())
+        engine = Engine(setup, BatchedDriver(driver, backend) if isinstance(backend, BatchedTrialBackend) else driver)
         deps = await call_user_code(self._make_deps) if self._make_deps else None
         started, by_run = time.perf_counter(), dict[str, Result[Any]]()
         try:
@@ -142,12 +151,19 @@ class WorkflowDesign(Design):
         if result.subtype == "success":
             trial.take_output(result.output)
         trial.seconds = time.perf_counter() - started + backend.replayed_seconds
+        trial.batched = self._waves is not None
         if result.subtype == "error_quota" and result.cause == "batch_cap":
             trial.subtype, trial.reason = CAPPED, CAP_IS_REACHED
             trial.cost_usd = MONEY.subtract(trial.cost_usd or Decimal(0), account.refused_usd)
         elif failure := backend.failure:  # Even if an edge led on from it, the design did not get its chance.
             trial.subtype, trial.reason = "error_api", str(failure)
         return trial
+
+    def _backend(self, tape: Tape, account: Account, salt: str) -> TrialBackend:
+        live = self._setup.backend
+        if waves := self._waves:
+            return BatchedTrialBackend(live, tape, account, salt=salt, waves=waves, batches=waves.of[self.name])
+        return TrialBackend(live, tape, account, salt=salt)
 
 
 class CallableDesign(Design):

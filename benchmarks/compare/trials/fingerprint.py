@@ -39,6 +39,7 @@ from tierroute.router.lifecycle.setup import Setup
 from tierroute.router.meter.retries.throttle import Throttles
 from tierroute.router.router import Router
 from tierroute.router.workflow.graph import Workflow
+from tierroute.schemas.limits import DataPolicy
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.kinds.linear_model import LinearModel
 from tierroute.steps.tools.tool import Tool
@@ -158,6 +159,8 @@ def _data_parts(value: Any) -> list[Any] | None:
 
 def _object_parts(value: Any) -> list[Any]:
     """A library's client, lock or connection holds what differs in each process, so only its type counts."""
+    if isinstance(value, DataPolicy):  # With no new option set, as the release had it, so that its trials are found.
+        return [type(value), *(field for field in _fields(value) if field != ("zero_retention", False))]
     if dataclasses.is_dataclass(value):
         return [type(value), *_fields(value)]
     if isinstance(value, SimpleNamespace) or not _is_library(type(value)):

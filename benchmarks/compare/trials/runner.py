@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
 from tierroute.benchmarks.cases.case import Case
@@ -12,6 +13,7 @@ from tierroute.benchmarks.compare.results.trial import CAP_IS_REACHED, CAPPED, D
 from tierroute.benchmarks.compare.trials.designs import CallableDesign, Design, SavedDesign, WorkflowDesign
 from tierroute.benchmarks.compare.trials.scoring import Scorer, score
 from tierroute.benchmarks.compare.trials.spend_cap import Account, Spending
+from tierroute.benchmarks.compare.trials.waves import Waves
 from tierroute.schemas.errors import StoreError
 from tierroute.steps.costs.ceiling import dollars
 from tierroute.steps.values.json_data import digest
@@ -51,22 +53,32 @@ class Runner:
         self._unproven: set[str] = set()
         self._trials: dict[str, dict[int, Trial]] = {design.name: {} for design in designs}
 
-    async def run(self, concurrency: int, on_trial: Callable[[], object]) -> dict[str, list[Trial]]:
+    async def run(
+        self, concurrency: int, on_trial: Callable[[], object], waves: Waves | None = None
+    ) -> dict[str, list[Trial]]:
+        if waves:
+            await waves.collect_earlier()
         if self._recording.is_kept:
             self._fingerprints = {design.name: self._fingerprint(design) for design in self._designs}
             self._spending.count_earlier_passes((slot.account for slot in self._slots()), self._unlisted_usd)
         slots = self._slots()
 
+        async def fill(slot: _Slot) -> None:
+            self._trials[slot.design.name][slot.place] = await self._scored(slot, in_waves=waves is not None)
+            on_trial()
+            await asyncio.sleep(0)  # A trial that needed no request must not keep out a cancellation.
+
         async def work() -> None:
             for slot in slots:
-                self._trials[slot.design.name][slot.place] = await self._scored(slot)
-                on_trial()
-                await asyncio.sleep(0)  # A trial that needed no request must not keep out a cancellation.
+                await fill(slot)
 
         try:
             async with asyncio.TaskGroup() as workers:
-                for _ in range(concurrency):
-                    workers.create_task(work())
+                if waves:
+                    await waves.run((partial(fill, slot) for slot in slots), concurrency, workers)
+                else:
+                    for _ in range(concurrency):
+                        workers.create_task(work())
         except ExceptionGroup as faults:
             raise faults.exceptions[0] from None
         finally:
@@ -128,9 +140,11 @@ class Runner:
             self._unproven.add(design.name)
         return trial
 
-    async def _scored(self, slot: _Slot) -> Trial:
+    async def _scored(self, slot: _Slot, *, in_waves: bool) -> Trial:
         if trial := self._finished(slot):
             self._reused[slot.design.name] += 1
+        elif in_waves:
+            trial = await self._attempted(slot, self._spending.account_at_once(slot.account))
         else:
             worst = slot.design.most_usd([slot.case]) if isinstance(slot.design, WorkflowDesign) else None
             async with self._spending.account(slot.account, worst or Decimal(0)) as account:

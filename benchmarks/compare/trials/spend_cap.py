@@ -34,6 +34,7 @@ class Spending:
         self.is_capped = False
         self.unanswered_usd = _ZERO
         """The worst case of earlier passes' calls that got no reply."""
+        self._held = _ZERO
         self._earlier: dict[str, Decimal] = {}
         self._under_way: list[Account] = []
         self._changed = asyncio.Condition()
@@ -50,13 +51,31 @@ class Spending:
             self.left -= usd
             self.is_capped = self.left <= 0
 
+    @property
+    def left_at_best(self) -> Decimal:
+        """If every request that is in a message batch turns out to be free."""
+        return MONEY.add(self.left, self._held)
+
+    def hold(self, usd: Decimal) -> str:
+        """Reserves a request that goes into a message batch, and gives the key of its line in the recording."""
+        self.left, self._held = MONEY.subtract(self.left, usd), MONEY.add(self._held, usd)
+        return _new_line()
+
+    @exact_arithmetic
+    def release(self, held: Decimal, *, spent: Decimal) -> None:
+        self.left, self._held = self.left + held - spent, self._held - held
+
+    def account_at_once(self, key: str, worst_usd: Decimal = _ZERO) -> "Account":
+        """For a trial whose waiting counts against no time, and which so need not be covered as a whole."""
+        return Account(self, key, worst_usd, earlier_usd=self._earlier.get(key, _ZERO))
+
     @asynccontextmanager
     async def account(self, key: str, worst_usd: Decimal) -> AsyncIterator["Account"]:
         """Waits until the cap covers this trial and all that are under way, or until there are none.
 
         So no trial waits for another's reservation, which would count against its own time.
         """
-        account = Account(self, key, worst_usd, earlier_usd=self._earlier.get(key, _ZERO))
+        account = self.account_at_once(key, worst_usd)
         async with self._changed:
             await self._changed.wait_for(lambda: not self._under_way or self._covers(account))
             self._under_way.append(account)
@@ -89,7 +108,7 @@ class Account:
         """Whether no earlier pass has paid for any of it."""
         self.refused_usd = _ZERO
         """The worst case of the requests that the cap kept back, which its run counted as if they were sent."""
-        self._spending, self._recording, self._key = spending, spending.recording, key
+        self._spending, self._recording, self.key = spending, spending.recording, key
         self._already_counted = earlier_usd
         self._calls: defaultdict[object, _OpenCall] = defaultdict(_OpenCall)
 
@@ -155,7 +174,7 @@ class Account:
 
     def _write(self, line: str, usd: Decimal) -> None:
         with suppress(StoreError):  # The reservation stands, and the recording raises this again at its next use.
-            self._recording.put(line, {"account": self._key, "usd": str(usd)})
+            self._recording.put(line, {"account": self.key, "usd": str(usd)})
 
 
 def _new_line() -> str:

@@ -9,6 +9,7 @@ from decimal import Decimal
 import anthropic
 import pytest
 from support import Shop, agent, refunding
+from wave_support import ALLOWED, FAST, Poll, cost, desk, echo, left_waiting, refunder, rows, sizes, through
 
 from tierroute import (
     Backend,
@@ -18,12 +19,10 @@ from tierroute import (
     InputError,
     Item,
     Loop,
-    Permissions,
     Prompt,
     Quota,
     Router,
     RunBusyError,
-    Step,
     TierrouteError,
     WorkflowError,
     tool,
@@ -31,56 +30,6 @@ from tierroute import (
 from tierroute.router.store.memory import MemoryStore
 from tierroute.router.waves import dispatch, job
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
-
-FAST = {"batch_api": True, "poll_seconds": 0.001}
-ALLOWED = Permissions(allow=["refund"])
-
-
-def echo(request):
-    return f"re {request.text}"
-
-
-def refunder(request):
-    order = request.text.split()[0]
-    turns = [ToolUse("lookup", {"order_id": order}), refunding(order), f"done {order}"]
-    return turns[len(request.tool_results)]
-
-
-def desk(*script, steps=None, respond=echo, seconds=0.0, faults=None, **options):
-    sim = Simulator(*script, respond=respond, batch_seconds=seconds, batch_faults=faults)
-    steps = steps or [Prompt("answer", model="haiku", max_tokens=200)]
-    return Router(*steps, client=sim.async_client(), **options), sim
-
-
-def through(router, items, **options):
-    return list(router.map(items, **{"batch_id": "night", **FAST, **options}))
-
-
-def rows(count):
-    return [f"A{number}" for number in range(count)]
-
-
-def sizes(sim):
-    return [batch.size for batch in sim.batches]
-
-
-def cost(results):
-    return sum(result.cost_usd for result in results)
-
-
-class Left(Exception):
-    pass
-
-
-def leave(_):
-    raise Left
-
-
-def left_waiting(router, items, **options):
-    """The runs of a pass that ended at its first wait."""
-    with pytest.raises(Left):
-        through(router, items, on_progress=leave, **options)
-    return [info.run_id for info in router.runs(subtype="waiting")]
 
 
 @pytest.mark.parametrize("client", ["client", "async_client"])
@@ -201,16 +150,6 @@ def test_a_wave_is_split_and_a_long_input_is_read_in_parts(monkeypatch):
     router, sim = desk(store=MemoryStore(keep_finished=1))
     assert [result.output for result in through(router, rows(13), concurrency=1)] == [f"re A{n}" for n in range(13)]
     assert sizes(sim) == [4, 4, 2, 3]
-
-
-class Poll(Step):
-    model: str = "haiku"
-
-    async def run(self, ctx) -> list[str]:
-        async def chain(number):
-            return await ctx.ask(await ctx.ask(f"q{number}"))
-
-        return await asyncio.gather(*map(chain, range(6)))
 
 
 @pytest.mark.parametrize(("most", "expected"), [(100, [12, 12]), (5, [5, 5, 5, 5, 4])])

@@ -22,6 +22,14 @@ from tierroute.cli.compare.designs import designs_named, file_of, settings
 from tierroute.cli.compare.files import write_reports
 from tierroute.cli.compare.report import show_comparison, show_gate
 from tierroute.cli.shared.backend import BackendFlags, base_url_option, simulate_option
+from tierroute.cli.shared.batch_api import (
+    WAITING,
+    BatchFlags,
+    LeftWaiting,
+    batch_api_options,
+    report_cancelled,
+    report_waiting,
+)
 from tierroute.cli.shared.case_flags import case_options, cases_from
 from tierroute.cli.shared.output_files import require_writable
 from tierroute.cli.shared.python_names import from_python
@@ -73,6 +81,7 @@ _BROKEN = 2
     help="The share of cases that a gate needs scored.",
 )
 @click.option("--yes", "-y", is_flag=True, help="Start without asking.")
+@batch_api_options("Send the workflows' calls as Message Batches, at half the price. There are no latencies then.")
 @case_options
 @simulate_option
 @base_url_option
@@ -85,6 +94,9 @@ def compare(**flags: Any) -> None:
     """
     try:
         exit_code = _compare(flags)
+    except LeftWaiting as left:
+        report_waiting(left.progress, flags["as_json"], simulated=flags["simulate"])
+        exit_code = WAITING
     except KeyboardInterrupt:
         say_aside("Interrupted." + ("" if flags["simulate"] else " The same command goes on from here."))
         sys.exit(INTERRUPTED)
@@ -102,9 +114,11 @@ def _compare(flags: dict[str, Any]) -> int:
     require_writable(outputs, inputs + [("the recording", flags[key]) for key in ("record", "replay") if flags[key]])
     if flags["outcomes"]:
         require_table_name(flags["outcomes"])
-    progress = _progress_file(flags)
+    progress, batch = _progress_file(flags), BatchFlags.taken_from(flags)
+    if batch and batch.cancel:
+        return _cancel(flags, flags["record"] or progress, batch)
     with prints_aside():
-        comparison = _run(flags, flags["record"] or progress)
+        comparison = _run(flags, flags["record"] or progress, batch)
     checked = gate(comparison, min_scored=flags["min_scored"])
     if flags["as_json"]:
         more = {"gate": _gate_as_json(checked)} if flags["is_gate"] else {}
@@ -121,11 +135,21 @@ def _compare(flags: dict[str, Any]) -> int:
     return checked.exit_code if flags["is_gate"] else 0 if all(each.cases for each in comparison.designs) else _BROKEN
 
 
+def _cancel(flags: dict[str, Any], record: Path | None, batch: BatchFlags) -> int:
+    if not (record and record.exists()):
+        raise InputError("--cancel: this comparison has no recording, and so has left nothing with the API")
+    backend = BackendFlags(flags["simulate"], flags["base_url"])
+    with prints_aside():
+        designs = designs_named(flags["designs"], flags["variants"], backend, baselines=flags["baselines"])
+    report_cancelled(api.cancel_batches(designs, record, batch.cancel_poll_seconds), flags["as_json"])
+    return 0
+
+
 def _gate_as_json(checked: Gate) -> dict[str, Any]:
     return {"status": checked.status, "checks": [vars(check) for check in checked.checks]}
 
 
-def _run(flags: dict[str, Any], record: Path | None) -> Comparison:
+def _run(flags: dict[str, Any], record: Path | None, batch: BatchFlags | None) -> Comparison:
     backend = BackendFlags(flags["simulate"], flags["base_url"])
     if flags["replay"] and (backend.simulate or backend.base_url):
         raise InputError("--replay calls no server; give it without --simulate and --base-url")
@@ -138,12 +162,14 @@ def _run(flags: dict[str, Any], record: Path | None) -> Comparison:
     escalation = settings(flags["escalation"], "--escalation") if flags["escalation"] else None
     _announce(designs, cases, flags, record)
     options = {name: flags[name] for name in ("repeats", "concurrency", "max_usd", "margin", "replay")}
+    options |= batch.options("trials") if batch else {}
     return with_progress(designs, cases, scorer=scorer, escalation=escalation, record=record, **options)
 
 
 def with_progress(designs: Mapping[str, Competitor], cases: Sequence[Case], **options: Any) -> Comparison:
     trials = len(designs) * len(cases) * options.get("repeats", 1)
-    bar: Any = click.progressbar(length=trials, file=sys.stderr, hidden=not sys.stderr.isatty(), show_pos=True)
+    is_hidden = "batch_api" in options or not sys.stderr.isatty()
+    bar: Any = click.progressbar(length=trials, file=sys.stderr, hidden=is_hidden, show_pos=True)
     with bar:
         return api.compare(designs, cases, on_trial=lambda: bar.update(1), **options)
 
@@ -175,5 +201,5 @@ def _progress_file(flags: dict[str, Any]) -> Path | None:
     if flags["simulate"] or flags["record"] or flags["replay"]:
         return None
     files = [str(path.resolve()) for path in (flags["cases"], *map(file_of, flags["designs"]))]
-    name = digest(files, flags["variants"], flags["baselines"], flags["base_url"])
+    name = digest(files, flags["variants"], flags["baselines"], flags["base_url"]) + "-batched" * flags["batch_api"]
     return platformdirs.user_data_path("tierroute", appauthor=False) / "comparisons" / f"{name}.jsonl"

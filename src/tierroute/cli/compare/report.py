@@ -157,7 +157,11 @@ def _fitted(text: str, width: int) -> str:
 
 
 def _latencies(design: DesignReport) -> str:
-    return f"{design.latency_p50_seconds:.2f} s, {design.latency_p95_seconds:.2f} s" if design.cases else "-"
+    return (
+        f"{design.latency_p50_seconds:.2f} s, {design.latency_p95_seconds:.2f} s"
+        if design.latency_p50_seconds is not None
+        else "-"
+    )
 
 
 def _of(count: int, total: int) -> str:

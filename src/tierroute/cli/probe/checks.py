@@ -1,7 +1,7 @@
 """What tierroute assumes of the API, as checks. Each returns what it saw, or raises `Broken` or `Skip`."""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -178,8 +178,8 @@ CHECKS: dict[str, Callable[[ProbeSession], str]] = {
 }
 
 
-def findings(session: ProbeSession) -> Iterator[Finding]:
-    for name, check in CHECKS.items():
+def findings(session: ProbeSession, checks: Mapping[str, Callable[[ProbeSession], str]]) -> Iterator[Finding]:
+    for name, check in checks.items():
         try:
             yield Finding(name, "pass", check(session))
         except (Broken, ApiFailure) as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from tierroute.cli.probe.batch_checks import BatchChecks
 from tierroute.cli.probe.checks import CHECKS, Finding, findings
 from tierroute.cli.probe.session import ProbeSession
 from tierroute.cli.shared.backend import BackendFlags, base_url_option, simulate_option
@@ -22,27 +23,29 @@ _COLORS = {"pass": "green", "fail": "red", "skipped": "yellow"}
 
 @click.command()
 @click.option("--max-usd", type=float, default=0.10, show_default=True, help="The cap on the whole probe.")
+@click.option("--batch-api", is_flag=True, help="Check Message Batches too, which can take an hour or more.")
 @simulate_option
 @base_url_option
 @json_option
-def probe(max_usd: float, simulate: bool, base_url: str | None, as_json: bool) -> None:
+def probe(max_usd: float, batch_api: bool, simulate: bool, base_url: str | None, as_json: bool) -> None:
     """Check, for a few cents, that the API behaves as tierroute assumes."""
     if not 0 < max_usd < math.inf:
         raise InputError(f"--max-usd must be a number of dollars over 0, not {max_usd:g}")
-    client = _client(BackendFlags(simulate, base_url))
+    client = _client(backend := BackendFlags(simulate, base_url))
     # Only the host, since a URL can hold a password. The environment may have chosen it.
     server = "the simulator" if simulate else client.base_url.host
-    say_aside(f"Running {len(CHECKS)} checks against {server}, for at most {dollars(exact(max_usd))}.")
     session, found = ProbeSession(client, max_usd), []
-    for finding in findings(session):
+    checks = CHECKS | (BatchChecks(session, 0.1 if backend.is_on_this_machine else 10).by_name if batch_api else {})
+    say_aside(f"Running {len(checks)} checks against {server}, for at most {dollars(exact(max_usd))}.")
+    for finding in findings(session, checks):
         found.append(finding)
         if not as_json:
             _say_finding(finding)
     ok = not session.reached_cap and all(finding.status != "fail" for finding in found)
     if as_json:
         spend = {"cost_usd": float(session.cost_usd), "max_usd": max_usd, "reached_cap": session.reached_cap}
-        checks = [asdict(finding) for finding in found]
-        say_json({"ok": ok, "server": server, "simulated": simulate or session.simulated, **spend, "checks": checks})
+        seen = [asdict(finding) for finding in found]
+        say_json({"ok": ok, "server": server, "simulated": simulate or session.simulated, **spend, "checks": seen})
     else:
         _say_summary(found, session)
     click.get_current_context().exit(0 if ok else 1)
@@ -54,7 +57,7 @@ def _client(backend: BackendFlags) -> Any:
     from tierroute.cli.probe.stand_in import stand_in
     from tierroute.testing import Simulator
 
-    return Simulator(respond=stand_in).async_client()
+    return Simulator(respond=stand_in, batch_seconds=0.2).async_client()
 
 
 def _say_finding(finding: Finding) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import reduce
 from typing import Any
 
 from tierroute.router.backend.protocol import Backend, Body, OnText, Response
@@ -11,9 +12,9 @@ from tierroute.router.router import Router
 from tierroute.router.store.memory import MemoryStore
 from tierroute.router.threads import wait_for
 from tierroute.schemas.events import Event
-from tierroute.schemas.journal import CallAnswered, CallReserved
+from tierroute.schemas.journal import BatchCollected, CallAnswered, CallReserved
 from tierroute.schemas.limits import Quota
-from tierroute.schemas.money import exact_arithmetic
+from tierroute.schemas.money import MONEY, exact_arithmetic
 from tierroute.schemas.results import Failure, Result
 from tierroute.steps.kinds.base import BaseStep
 
@@ -66,6 +67,7 @@ class ProbeSession:
     """All runs of one probe, under one cap."""
 
     def __init__(self, client: Any, max_usd: float) -> None:
+        self.client = client
         self.exchanges: list[Exchange] = []
         self.cost_usd = Decimal(0)
         self.simulated = False
@@ -78,8 +80,7 @@ class ProbeSession:
 
     def run(self, step: BaseStep, message: str, *, stream: bool = False) -> ProbeRun:
         """Raises `Skip` if the cap has no room for it, or the server has proved to be out of reach."""
-        if self._is_cut_off:
-            raise Skip("not tried, as the server is out of reach or refuses the key")
+        self.require_in_reach()
         router: Router[Any] = Router(step, client=self._tap, store=self._store, quotas=[self._cap], retries=2)
         first = len(self._tap.sent)
         told: list[Any] = list(router.stream(message)) if stream else [router.run(message)]
@@ -87,6 +88,21 @@ class ProbeSession:
         run = ProbeRun(result, events, self._exchanges_of(result.run_id, first))
         self._account_for(run)
         return run
+
+    def map(self, step: BaseStep, messages: list[str], poll_seconds: float) -> tuple[list[Result[Any]], list[str]]:
+        """Through the Message Batches API: the results, and the ids of the message batches that they came in."""
+        self.require_in_reach()
+        router: Router[Any] = Router(step, client=self.client, store=self._store, quotas=[self._cap], retries=2)
+        results = list(router.map(messages, batch_api=True, poll_seconds=poll_seconds))
+        self.cost_usd = reduce(MONEY.add, (result.cost_usd for result in results), self.cost_usd)
+        for result in results:
+            self._note_ending(result)
+        entries = (entry for result in results for entry in self._store.read(result.run_id))
+        return results, list({each.batch_id for each in entries if isinstance(each, BatchCollected) and each.batch_id})
+
+    def require_in_reach(self) -> None:
+        if self._is_cut_off:
+            raise Skip("not tried, as the server is out of reach or refuses the key")
 
     def once(self, scenario: Callable[["ProbeSession"], ProbeRun]) -> ProbeRun:
         """For a run that several checks read, so that it is paid for once."""
@@ -116,9 +132,12 @@ class ProbeSession:
     def _account_for(self, run: ProbeRun) -> None:
         self.exchanges += run.exchanges
         self.cost_usd += run.result.cost_usd
-        self.simulated |= run.result.simulated
-        if isinstance(run.result, Failure):
-            self._is_cut_off = run.result.cause in ("key_refused", "unreachable")
-            if run.result.subtype == "error_quota":
+        self._note_ending(run.result)
+
+    def _note_ending(self, result: Result[Any]) -> None:
+        self.simulated |= result.simulated
+        if isinstance(result, Failure):
+            self._is_cut_off = result.cause in ("key_refused", "unreachable")
+            if result.subtype == "error_quota":
                 self.reached_cap = True
-                raise Skip(f"the cap has no room: {run.result.reason}")
+                raise Skip(f"the cap has no room: {result.reason}")

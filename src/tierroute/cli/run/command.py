@@ -13,6 +13,7 @@ from click.core import ParameterSource
 from tierroute.benchmarks.compare.trials.variants import variant
 from tierroute.cli.run.each import Job, run_each
 from tierroute.cli.shared.backend import BackendFlags, base_url_option, require_same_backend, simulate_option
+from tierroute.cli.shared.batch_api import BatchFlags, batch_api_options
 from tierroute.cli.shared.loading import Place, flow_argument, load, shown, store_option
 from tierroute.cli.shared.report import INTERRUPTED, exit_code_of, report
 from tierroute.cli.shared.stored import tag_option
@@ -31,7 +32,7 @@ _FILE_NAME = re.compile(r"\S*[/\\]\S*|\S+\.[a-z]\w{1,4}|.*\.(eml|msg|txt|md|pdf|
 
 
 _ONLY_FOR_ONE = ("message", "text", "run_id", "thread", "message_id")
-_ONLY_FOR_EACH = ("out", "column", "id_column", "concurrency", "batch_id", "accept_changes")
+_ONLY_FOR_EACH = ("out", "column", "id_column", "concurrency", "batch_id", "accept_changes", "batch_api")
 
 
 @click.command()
@@ -64,6 +65,7 @@ _ONLY_FOR_EACH = ("out", "column", "id_column", "concurrency", "batch_id", "acce
 )
 @click.option("--batch-id", metavar="ID", help="With --each: the batch to begin or resume. By default from the paths.")
 @click.option("--accept-changes", is_flag=True, help="With --each: route new rows even if they may be edited old ones.")
+@batch_api_options("With --each: send the model calls as Message Batches, at half the price.")
 @store_option
 @simulate_option
 @base_url_option
@@ -88,10 +90,10 @@ def run(
 
     MESSAGE is text, or a file: an email (.eml), text, an image or a PDF. With none, or with -, stdin is read.
     With --each, the same command again resumes the batch, and does not pay twice for a finished row.
-    Exits with 0 for a success, 1 for a failed run, 2 for bad input and 3 for a run that waits for a person.
+    Exits with 0 for a success, 1 for a failure, 2 for bad input and 3 for a run that waits for a person or a batch.
     """
     _require_options_that_fit(click.get_current_context())
-    backend = BackendFlags(simulate, base_url)
+    backend, batch["batch_api"] = BackendFlags(simulate, base_url), BatchFlags.taken_from(batch)
     router = load(flow, backend, store=store)
     if file is not None:
         job = Job(

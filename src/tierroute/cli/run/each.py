@@ -13,6 +13,7 @@ import click
 
 from tierroute.cli.run.each_input import Table
 from tierroute.cli.run.each_output import require_usable, writing
+from tierroute.cli.shared.batch_api import WAITING, BatchFlags, LeftWaiting, report_cancelled, report_waiting
 from tierroute.cli.shared.report import INTERRUPTED, exit_code_of
 from tierroute.cli.shared.terminal import prints_aside, say, say_json, say_simulated, say_table
 from tierroute.router.bulk import Item, RunIds, batch_digest
@@ -23,7 +24,7 @@ from tierroute.router.store.access import each_run
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.money import MONEY
-from tierroute.schemas.results import Failure, Result
+from tierroute.schemas.results import Failure, Result, waits_for_batch
 from tierroute.schemas.runs import RunQuery
 from tierroute.steps.outcomes import can_go_on
 
@@ -45,6 +46,7 @@ class Job:
     max_usd: float | None
     batch_id: str | None
     accept_changes: bool
+    batch_api: BatchFlags | None = None
 
     @property
     def name(self) -> str:
@@ -65,28 +67,44 @@ class _Totals:
     simulated: bool
     subtypes: Counter[str] = field(default_factory=Counter)
     retryable: int = 0
+    in_batches: int = 0
     cost_usd: Decimal = Decimal(0)
 
     def add(self, result: Result[Any]) -> None:
         self.subtypes[result.subtype] += 1
         self.retryable += isinstance(result, Failure) and can_go_on(result)
+        self.in_batches += result.subtype == "paused" and waits_for_batch(result.pending)
         self.cost_usd = MONEY.add(self.cost_usd, result.cost_usd)
         self.simulated |= result.simulated
 
 
 def run_each(router: Router[Any], job: Job, *, simulate: bool, as_json: bool) -> int:
     """Gives the exit code."""
+    if job.batch_api and job.batch_api.cancel:
+        return _cancel(router, job, job.batch_api, as_json)
     require_usable(job.out, inputs={"--each": job.file, "FLOW": job.flow, "--store": Path(job.store)})
     with closing(Table(job.file, job.column, job.id_column)) as table:
         _announce(router, job, table)
         try:
             totals = _route(router, job, table, simulate)
+        except LeftWaiting as left:
+            report_waiting(left.progress, as_json, batch_id=job.name, simulated=simulate)
+            return WAITING
         except KeyboardInterrupt:
+            if job.batch_api:
+                say("What was sent goes on with the API, and is billed. To stop it, add --cancel.", err=True)
             say(f"Stopped, and {job.out} is as it was. The same command goes on from here.", err=True)
             say("A write that was under way is in doubt; `tierroute runs --subtype paused` lists those.", err=True)
             return INTERRUPTED
     _report(job, totals, as_json)
     return exit_code_of(*totals.subtypes)
+
+
+def _cancel(router: Router[Any], job: Job, flags: BatchFlags, as_json: bool) -> int:
+    say(f"Cancelling batch {job.name}. The API takes a while, and bills what it has finished.", err=True)
+    left = router.cancel_batch(job.stored_name, tenant=job.tenant, poll_seconds=flags.cancel_poll_seconds)
+    report_cancelled(left, as_json, batch_id=job.name)
+    return 0
 
 
 def _announce(router: Router[Any], job: Job, table: Table) -> None:
@@ -129,13 +147,14 @@ def _route(router: Router[Any], job: Job, table: Table, simulate: bool) -> _Tota
         budget=None if job.max_usd is None else Budget(usd=job.max_usd),
         batch_id=job.stored_name,
         tenant=job.tenant,
+        **(job.batch_api.options("rows") if job.batch_api else {}),
         tags=job.tags,
     )
     bar = click.progressbar(
         table,
         length=len(table),
         file=sys.stderr,
-        hidden=not sys.stderr.isatty(),
+        hidden=bool(job.batch_api) or not sys.stderr.isatty(),
         show_pos=True,
         item_show_func=lambda _: f"${totals.cost_usd:.2f}" + (" simulated" if totals.simulated else ""),
     )
@@ -157,7 +176,9 @@ def _report(job: Job, totals: _Totals, as_json: bool) -> None:
         say_simulated()
     say_table(["result", "rows"], ([name, f"{count:,}"] for name, count in subtypes.items()), align="<>")
     say(f"\nWrote {rows:,} rows to {job.out}. They have cost ${totals.cost_usd:.6f}, earlier passes included.")
-    if "paused" in subtypes:
+    if totals.in_batches:
+        say(f"{totals.in_batches:,} rows wait for a message batch. With --batch-api, the same command collects them.")
+    if subtypes.get("paused", 0) > totals.in_batches:
         say("`tierroute runs --subtype paused` lists the rows that wait for a person.")
     if totals.retryable:
         cap = ", given a higher --max-usd or quota" if "error_quota" in subtypes else ""

@@ -101,6 +101,11 @@ def _lost(entry: journal.WorkerLost, state: RunState) -> Iterator[Line]:
 
 
 @_tell.register
+def _collected(entry: journal.BatchCollected, state: RunState) -> Iterator[Line]:
+    yield Line("batch", f"the message batch {entry.batch_id} has ended" if entry.batch_id else "its batch was not sent")
+
+
+@_tell.register
 def _forked(entry: journal.Forked, state: RunState) -> Iterator[Line]:
     yield Line("forked", f"from {entry.parent}, which paid for all of the above")
 

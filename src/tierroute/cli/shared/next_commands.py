@@ -15,6 +15,8 @@ _LIMIT_FLAGS = dict(zip(LIMIT_SUBTYPES, ("--max-turns", "--max-usd", "--max-toke
 
 
 def answering_commands(run_id: str, item: Pending) -> dict[str, str]:
+    if item.kind == "batch":
+        return {}
     if item.kind == "approval":
         commands = {verb: _command(verb, [run_id, item.id]) for verb in ("approve", "deny")}
     elif item.kind == "question":

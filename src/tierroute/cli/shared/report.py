@@ -108,7 +108,7 @@ def _readable(data: Any) -> str:
 
 
 def _awaited(item: Pending) -> str:
-    subject = call_text(item.call) if item.call else item.question
+    subject = call_text(item.call) if item.call else item.question or "a model's reply"
     return f"{item.kind}: {subject}" + (f"\n{item.step}: {item.reason}" if item.reason else "")
 
 
