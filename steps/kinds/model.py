@@ -69,9 +69,11 @@ class ModelStep(BaseStep):
     sees: Sequence[str] | None = None
     cache: bool = True
     fallback: Sequence[str] | None = None
-    votes: Annotated[int, Field(strict=True, ge=1, le=MAX_VOTES)] | None = None
+    votes: Annotated[int, Field(ge=1, le=MAX_VOTES)] | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.votes, bool):  # It would be read as 1.
+            raise self.fault("votes: expected an integer, such as 3", "votes")
         super().__post_init__()
         try:
             self.output_type.wire, self.schema_sent  # noqa: B018 (so that a bad schema fails where it is written)

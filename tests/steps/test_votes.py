@@ -213,6 +213,13 @@ def test_a_cancelled_run_leaves_no_vote_open():
     assert asyncio.run(cancelled()).receipt[0].unconfirmed_calls == 3
 
 
+def test_the_votes_go_into_one_message_batch():
+    sim = Simulator(ROUTE, ESCALATE, ROUTE)
+    [result] = Router(sort(), client=sim.async_client()).map(["hello"], batch_api=True, poll_seconds=0.001)
+    assert (result.output, result.agreement, result.cost_usd) == (ROUTE, {"sort": 2 / 3}, sim.bill)
+    assert len(sim.batches) == 1
+
+
 def test_a_vote_falls_back_like_any_call():
     def respond(request):
         return Fault.status(529) if "haiku" in request.model else Reply(ROUTE)
@@ -327,3 +334,14 @@ def test_runs_show_tells_how_the_votes_fell(tmp_path):
     result = Router.from_file(flow, client=sim.async_client(), store=tmp_path / "runs.db").run("hello")
     shown = CliRunner().invoke(main, ["runs", "show", result.run_id, "--store", str(tmp_path / "runs.db")]).output
     assert "agreement 0.667: 2 of 3; 1 gave no valid answer" in shown
+
+
+def test_the_command_line_compares_numbers_of_votes(tmp_path):
+    (flow := tmp_path / "flow.yaml").write_text(FLOW)
+    (cases := tmp_path / "cases.csv").write_text("text,expected.team\nhello,billing\n")
+    outcomes = tmp_path / "outcomes.jsonl"
+    flags = ["--variant", "sort.votes=5", "--cases", str(cases), "--outcomes", str(outcomes), "--simulate"]
+    ran = CliRunner().invoke(main, ["compare", str(flow), *flags])
+    assert ran.exit_code == 0, ran.output
+    three, five = json.loads(outcomes.read_text())["tiers"].values()
+    assert (five["cost_usd"], five["agreement"]) == (pytest.approx(three["cost_usd"] * 5 / 3), 1)
