@@ -33,10 +33,12 @@ class PastTurn:
     Attributes:
         messages: As any step can read it, with its tool calls as text.
         own: As the conversations that had tools held it, thinking included, by the digest of their settings.
+        came_to_nothing: It failed, with no answer and no write.
     """
 
     messages: list[Block]
     own: dict[str, list[Block]] = field(default_factory=dict)
+    came_to_nothing: bool = False
 
 
 @dataclass(kw_only=True)

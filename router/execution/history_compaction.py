@@ -26,7 +26,9 @@ async def compact_history(scope: AgentScope, effects: StepEffects) -> None:
     if scope.state.is_under_way and not (in_batch and in_batch.reserved.turn == 0):
         return
     limit = _limit(scope, history)
-    if (tokens := _size(history)) <= limit and not history.is_too_long:
+    if (tokens := _size(history)) > limit:
+        tokens -= await _overestimate_of_pdfs(scope, effects, history)
+    if tokens <= limit and not history.is_too_long:
         return
     entry = HistoryCompacted(
         turns_dropped=_turns_to_drop(history, min(limit, tokens) // 4), tokens_before=tokens, tokens_after=tokens
@@ -43,7 +45,8 @@ async def compact_history(scope: AgentScope, effects: StepEffects) -> None:
             entry.summary = "\n".join(
                 [*([history.summary.removesuffix(_CUT_MARK)] if history.summary else []), _CUT_MARK]
             )
-    entry.tokens_after = _size(compacted(history, entry))
+    if entry.turns_dropped:
+        entry.tokens_after = _size(compacted(history, entry))
     scope.record(entry)
     if stop and stop.bars_models:
         raise stop
@@ -76,6 +79,17 @@ def _size(history: ChatHistory) -> int:
     """An estimate of the largest form that any step is sent."""
     keys = {key for turn in history.turns for key in turn.own}
     return max(_tokens(messages_for(history, key)) for key in (None, *keys))
+
+
+async def _overestimate_of_pdfs(scope: AgentScope, effects: StepEffects, history: ChatHistory) -> int:
+    """Most of a PDF's bytes are fonts and pictures. Going by those, even one page would be gone by the next message."""
+    blocks = [block for message in messages_for(history) for block in message["content"]]
+    pdfs = [block for block in blocks if block["type"] == "document" and block["source"]["type"] == "base64"]
+    if not pdfs or (model_id := history_summary_model(scope.workflow)) is None:
+        return 0
+    messages: list[Block] = [{"role": "user", "content": pdfs}]
+    counted = await effects.count_tokens(Conversation({"model": model_id}, messages))
+    return 0 if counted is None else _tokens(messages) - counted
 
 
 def _tokens(messages: Sequence[Block]) -> int:

@@ -1,7 +1,7 @@
 """Deletes a chat, which goes only as a whole: each turn holds what was said in those before it."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from datetime import datetime
 
 from tierroute.router.lifecycle.deletion import delete_run, leased
@@ -15,7 +15,12 @@ def delete_chat(store: Store, chat: ChatId, is_due: Callable[[list[RunInfo]], bo
     """Counts the turns that were deleted. Raises `RunBusyError` while a message is being answered."""
     with leased(store, chat.log_id) as lease:
         log = ChatLog.read(store, chat)
-        with leased(store, log.run_ids[-1]) if log.run_ids else nullcontext():
+        with ExitStack() as leases:
+            # The latest messages may be replies, which have no run: then the work is done under an earlier id.
+            for run_id in reversed(log.run_ids):
+                leases.enter_context(leased(store, run_id))
+                if store.info(run_id):
+                    break
             turns = [info for info in map(store.info, log.run_ids) if info]
             if not log.entries or not is_due([*filter(None, [store.info(chat.log_id)]), *turns]):
                 return 0

@@ -19,7 +19,7 @@ def supersede(state: RunState, why: str) -> None:
     record(Superseded(why=why), state)
     for item in state.withdrawn:
         record(AnswerGiven(pending_id=item.id, by=None, yes=False, detail=f"withdrawn, as {why}"), state)
-    _stop(state, state.stopped.error)
+    _stop(state, None if state.withdrawn else state.stopped.error)
 
 
 def take_answers(state: RunState, answers: list[AnswerGiven]) -> None:

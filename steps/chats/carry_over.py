@@ -7,7 +7,14 @@ from typing import Any
 from tierroute.schemas.chats import ChatHistory, PastTurn
 from tierroute.schemas.journal import Compacted, StepFinished, ToolFinished
 from tierroute.schemas.messages import Block
-from tierroute.schemas.results import StepError, ToolCall
+from tierroute.schemas.results import ToolCall
+from tierroute.steps.chats.kept_out import (
+    errors_of,
+    keeps_last_message,
+    was_refused,
+    without_causes_of_failure,
+    without_unanswered_end,
+)
 from tierroute.steps.conversation.earlier_turns import settings_key
 from tierroute.steps.conversation.history import Conversation
 from tierroute.steps.conversation.tags import disarm, note
@@ -26,12 +33,14 @@ _OTHER_ANSWER = "The turn went on after your last reply. What follows is the ans
 def history_after(state: RunState) -> ChatHistory:
     history = state.history
     assert history is not None
-    is_refused = any(error.subtype == "error_refusal" for error in _errors(state))
-    turn = _without_last_message(state) if is_refused or not _passed_guards(state) else _whole_turn(state)
+    is_refused, is_kept = was_refused(state), keeps_last_message(state)
+    earlier = without_unanswered_end(history.turns) if is_refused else history.turns
+    turn = _whole_turn(state) if is_kept else _without_last_message(state)
+    has_claims = any(isinstance(entry, StepFinished) and entry.claims for entry in state.entries)
     return replace(
         history,
-        turns=[*history.turns, turn] if turn.messages else history.turns,
-        facts=state.facts.carried_over(with_claims=not is_refused),
+        turns=without_causes_of_failure([*earlier, turn] if turn.messages else earlier, state),
+        facts=state.facts.carried_over(with_claims=is_kept or not (is_refused or has_claims)),
         is_too_long=history.is_too_long or _ran_out_of_room(state),
     )
 
@@ -53,21 +62,21 @@ def answer_of(state: RunState) -> StepFinished | None:
 
 def _whole_turn(state: RunState) -> PastTurn:
     *before, last = _exchange(state)
-    notes = [*calls_note(_calls(state), _EVIDENCE_BYTES), *_unfinished(state)]
+    notes = [*_evidence(_calls(state)), *_unfinished(state)]
     messages = [*before, _user([*last["content"], *notes]), *_answer(state)]
     own = {
         settings_key(conversation.settings): _own_turn(state, step, conversation)
         for step, conversation in state.conversations.items()
         if _can_go_on(state, step, conversation)
     }
-    return PastTurn(messages=messages, own=own)
+    came_to_nothing = not (answer_of(state) or state.writes or state.withdrawn)
+    return PastTurn(messages=messages, own=own, came_to_nothing=came_to_nothing)
 
 
 def _without_last_message(state: RunState) -> PastTurn:
     """A model goes on refusing for as long as it is shown what it refused. It must still know what was written."""
     writes = [write.finished for write in state.writes if write.finished]
-    calls = [_described(done.call) | {"failed": bool(done.error)} for done in writes]
-    notes = [*([note("evidence", calls)] if calls else []), *_listed(_IN_DOUBT, _in_doubt(state))]
+    notes = [*_without_results(writes), *_listed(_IN_DOUBT, _in_doubt(state))]
     return PastTurn(messages=[*_exchange(state)[:-1], *([_user(notes)] if notes else [])])
 
 
@@ -83,6 +92,21 @@ def _calls(state: RunState) -> list[ToolFinished]:
     """Those that ran or were turned down. What a subagent has read stays with it, but not what it wrote."""
     written = {write.finished.position for write in state.writes if write.finished}
     return [done for done in state.evidence if not done.held and (not done.agent or done.position in written)]
+
+
+def _evidence(calls: Sequence[ToolFinished]) -> list[Block]:
+    """A subagent's results were not for its caller, whose hooks may have redacted what it said of them."""
+    own, delegated = [done for done in calls if not done.agent], [done for done in calls if done.agent]
+    return [*calls_note(own, _EVIDENCE_BYTES), *_without_results(delegated)]
+
+
+def _without_results(writes: Sequence[ToolFinished]) -> list[Block]:
+    calls = [_described(done.call) | _fate(done) for done in writes]
+    return [note("evidence", calls)] if calls else []
+
+
+def _fate(write: ToolFinished) -> dict[str, bool]:
+    return {"failed": bool(write.error)} | ({"may_have_taken_effect": not write.no_effect} if write.error else {})
 
 
 def _unfinished(state: RunState) -> Iterator[Block]:
@@ -133,27 +157,15 @@ def _own_turn(state: RunState, step: str, conversation: Conversation) -> list[Bl
     seen = {block.get("id") for message in messages for block in message["content"]}
     released = {held.outcome.position for held in state.proposals if held.outcome}
     unseen = [done for done in _calls(state) if done.call.id not in seen or done.position in released]
-    notes, answer = [*calls_note(unseen, _EVIDENCE_BYTES), *_unfinished(state)], answer_of(state)
+    notes, answer = [*_evidence(unseen), *_unfinished(state)], answer_of(state)
     if answer and answer.output != state.outputs[step].output:
         return [*messages, _user([*notes, note("outcome", {"message": _OTHER_ANSWER})]), *_answer(state)]
     return [*messages, _user(notes)] if notes else messages
 
 
-def _passed_guards(state: RunState) -> bool:
-    """A message that was kept from the models, by a hook or a step, must not reach one by way of the history."""
-    is_rejected = any(error.subtype == "error_rejected" and error.cause != "withdrawn" for error in _errors(state))
-    was_read = any(not request.reserved.for_summary for request in state.attempts)
-    return state.is_under_way and (was_read or not is_rejected)
-
-
 def _ran_out_of_room(state: RunState) -> bool:
     was_compacted = any(isinstance(entry, Compacted) and not entry.agent for entry in state.entries)
-    return was_compacted or any(error.subtype in _OUT_OF_ROOM for error in _errors(state))
-
-
-def _errors(state: RunState) -> list[StepError]:
-    """Those that an edge caught too."""
-    return [ending.error for ending in (*state.finished, state.stopped) if ending and ending.error]
+    return was_compacted or any(error.subtype in _OUT_OF_ROOM for error in errors_of(state))
 
 
 def _user(content: list[Block]) -> Block:

@@ -7,7 +7,7 @@ still hold. It reads every other turn as text. Either way, a later turn only add
 from dataclasses import replace
 from typing import Any
 
-from tierroute.schemas.chats import ChatHistory, PastTurn
+from tierroute.schemas.chats import ChatHistory
 from tierroute.schemas.journal import HistoryCompacted
 from tierroute.schemas.messages import Block
 from tierroute.steps.conversation.history import Conversation
@@ -36,7 +36,7 @@ def compacted(history: ChatHistory, entry: HistoryCompacted) -> ChatHistory:
     """The turns that stay lose their thinking, which was signed against those that go."""
     if not entry.turns_dropped:
         return history
-    kept = [PastTurn(messages=turn.messages) for turn in history.turns[entry.turns_dropped :]]
+    kept = [replace(turn, own={}) for turn in history.turns[entry.turns_dropped :]]
     return replace(history, summary=entry.summary, turns=kept, is_too_long=False)
 
 
