@@ -25,6 +25,7 @@ from tierroute.steps.outcomes import can_go_on
 from tierroute.steps.state.fact_log import FactLog
 from tierroute.steps.state.proposals import HeldWrite, voids_proposals
 from tierroute.steps.state.records import ModelRequest, Visit, WriteRecord
+from tierroute.steps.state.waiting import left_waiting
 from tierroute.steps.values.branch_order import BranchOrder, Place
 from tierroute.steps.values.json_data import byte_size, digest, joined_text
 
@@ -276,8 +277,7 @@ class RunState:
         """Only the clock changes."""
 
     def _on_superseded(self, entry: journal.Superseded) -> None:
-        self.superseded = entry
-        self.withdrawn = [item for item in (self.stopped.pending if self.stopped else ()) if item.kind != "in_doubt"]
+        self.superseded, self.withdrawn = entry, left_waiting(self.entries)
 
     def _on_history_compacted(self, entry: journal.HistoryCompacted) -> None:
         assert self.history is not None

@@ -22,6 +22,7 @@ from tierroute import (
     UnknownRunError,
     tool,
 )
+from tierroute.router.lifecycle.deletion import leased
 from tierroute.testing import Simulator, ToolUse
 
 pytest_plugins = ["server_fixtures"]
@@ -181,6 +182,17 @@ def test_a_chat_is_deleted_only_as_a_whole(store):
         router.run("a", run_id=record)
     router.delete(record)
     assert (router.runs(), router.thread("c").send("c").output) == ([], "c")
+
+
+def test_a_chat_that_is_busy_after_a_reply_is_left_whole_by_a_delete(store):
+    router, _ = scripted([Ask("ask", question="Which?", next="say"), Prompt("say")], "a", "b", store=store)
+    chat = router.thread("c")
+    *_, last = [chat.send(text) for text in ("one", "A1", "two", "A2")]
+
+    with leased(router._engine.store, last.run_id), pytest.raises(RunBusyError):  # As while an approver resumes it.
+        chat.delete()
+
+    assert (len(chat.messages), chat.send("three").subtype) == (8, "paused")
 
 
 def test_idle_chats_are_pruned_unless_someone_but_their_user_is_waited_for(shop, store):

@@ -135,7 +135,9 @@ def test_what_a_hook_redacted_from_a_subagent_does_not_come_back_as_the_result_o
     cards = Router(agent([issue_card]), permissions=allow).as_tool("cards", "Issues cards.")
     hook = Hook("PostToolUse", lambda _: HookOutput(updated_output="redacted"), matcher="cards")
     script = [ToolUse("cards", {"task": "One, please"}), ToolUse("issue_card", {}), "4111 1111", "Done.", "Bye."]
-    router, sim = scripted(agent([cards]), *script, hooks=[hook], permissions=Permissions(allow=["issue_card", "cards"]))
+    router, sim = scripted(
+        agent([cards]), *script, hooks=[hook], permissions=Permissions(allow=["issue_card", "cards"])
+    )
     router.thread("c").send("A card, please"), router.thread("c").send("Thanks")
     assert '"tool":"issue_card"' in sim.requests[-1].text
     assert "4111" not in whole(sim.requests[-1])
