@@ -69,7 +69,10 @@ class Chain(Generic[T]):
             try:
                 return await self._ask(model, admission, is_last=not waiting)
             except ApiFailure as failure:
-                self._note(model, failure)
+                if self._ends_chain(model, failure):
+                    # A warm cache or an open breaker put a stand-in first, and the request may be wrong only for that.
+                    waiting, hurried = [self._own] if self._own in waiting else [], []
+                    continue
                 hurried += [model] * (bool(waiting) and failure.retryable)
                 is_passed_over = not is_outage(failure)
             except (StepFailed, Halt) as limit:
@@ -129,15 +132,15 @@ class Chain(Generic[T]):
         breaker.answered()
         return result
 
-    def _note(self, model: StandIn, failure: ApiFailure) -> None:
-        """Raises if no other model may be asked."""
+    def _ends_chain(self, model: StandIn, failure: ApiFailure) -> bool:
+        """Notes the failure, and says whether no more stand-ins may be asked. Raises one that is the step's alone."""
         self._ends[model.id] = end = given_up(failure, self._ledger.seconds_left)
         if is_outage(failure):
             self._outages[model.id] = failure
-        elif model is self._own and (failure.window_is_full or len(self._ends) == 1):
+            return False
+        if model is self._own and (failure.window_is_full or len(self._ends) == 1):
             raise end from None
-        elif not failure.window_is_full:  # A stand-in's window may be smaller than the next one's.
-            raise self._failure() from None
+        return not failure.window_is_full  # A stand-in's window may be smaller than the next one's.
 
     def _failure(self) -> StepFailed | Halt:
         """It is the step's own model that decides whether a limit was met, and whether a later try can succeed."""

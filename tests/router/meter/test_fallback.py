@@ -83,6 +83,21 @@ def test_such_an_answer_from_a_fallback_model_ends_the_chain(answer, subtype, ca
     assert (result.subtype, result.cause, asked(sim)) == (subtype, cause, [OPUS, OPUS, SONNET])
 
 
+def test_a_warm_fallback_model_that_turns_a_request_down_gives_the_conversation_back(shop):
+    script = [DOWN, LOOK_UP, Fault.status(400), "Done."]
+    router, sim = on_opus(*script, fallback=["sonnet", "haiku"], tools=shop.tools, retries=0)
+    assert (router.run("Help.").unwrap(), asked(sim)) == ("Done.", [OPUS, SONNET, SONNET, OPUS])
+
+
+@pytest.mark.parametrize(("answer", "subtype"), [("Done.", "success"), (Fault.status(400), "error_api")])
+def test_an_open_breaker_does_not_keep_a_request_from_the_only_model_that_may_take_it(answer, subtype):
+    router, sim = on_opus(GONE, "First.", Fault.status(400), answer)
+    router.run("Help.")
+    result = router.run("Help.")
+    assert (result.subtype, getattr(result, "retryable", False)) == (subtype, False)
+    assert asked(sim) == [OPUS, SONNET, SONNET, OPUS]
+
+
 def test_one_stray_fault_changes_no_model():
     router, sim = on_opus(DOWN, "Done.")
     assert (router.run("Help.").unwrap(), asked(sim)) == ("Done.", [OPUS, OPUS])
