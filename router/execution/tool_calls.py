@@ -26,6 +26,7 @@ Delegate = Callable[[Subagent, int, ToolCall, Seat | None], Awaitable[Any]]
 
 
 def runs_alone(tool: Tool[..., Any]) -> bool:
+    """In a user's own step, whose calls come one by one and so have no batch to join."""
     return tool.writes or isinstance(tool, Subagent)
 
 
@@ -63,9 +64,9 @@ class ToolCalls:
             yield from ([call] for call in adjacent) if kind == "write" else [adjacent]
 
     def _kind(self, call: ToolCall) -> Literal["read", "reading subagent", "write"]:
-        if (tool := self._toolbox.get(call.name)) is None or not runs_alone(tool):
-            return "read"
-        return "write" if can_write(tool) else "reading subagent"
+        if isinstance(tool := self._toolbox.get(call.name), Subagent):
+            return "write" if can_write(tool) else "reading subagent"
+        return "write" if tool and tool.writes else "read"
 
     async def _together(self, batch: list[ToolCall]) -> list[ToolFinished | Pause]:
         if self._scope.stop_signal is None and self._kind(batch[0]) == "read":  # Nothing can stop these.

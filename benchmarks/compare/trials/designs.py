@@ -34,8 +34,8 @@ from tierroute.schemas.limits import Budget
 from tierroute.schemas.money import MONEY, exact_arithmetic
 from tierroute.schemas.results import Result
 from tierroute.schemas.spec import Dollars, exact
-from tierroute.steps.outputs.output_type import OutputType, described, shape_of
-from tierroute.steps.tools.tool import return_hint
+from tierroute.steps.outputs.output_type import described, shape_of
+from tierroute.steps.tools.tool import Tool, return_hint
 from tierroute.steps.values.json_data import as_text, digest
 from tierroute.steps.values.shapes import ANYTHING, Shape
 
@@ -99,13 +99,12 @@ class WorkflowDesign(Design):
         self._make_deps = self._workflow.sandbox.make_deps or self._setup.make_deps
         self._run_usd = summary.ceiling(self._workflow, self._workflow.steps)
         self.fields, self.outline = _output_fields(self._workflow), workflow_outline(self._setup)
-        self.shape = Shape.union(map(shape_of, _output_types(self._workflow)))
+        self.shape = Shape.union(map(shape_of, self._workflow.output_types))
         if subagent := self._setup.subagent_with_own_client:
             raise InputError(f"{name}: its subagent {subagent} has a client of its own; give it none")
         if self._workflow.sandbox.writes and self._setup.make_deps and not self._workflow.sandbox.make_deps:
             raise InputError(f"{name}: its sandbox would write with the workflow's own deps; give it make_deps too")
-        own_tools = (tool for step in self._workflow.steps.values() for tool in step.toolbox.values())
-        if self._make_deps is None and (needy := [tool.name for tool in own_tools if tool.takes_deps]):
+        if self._make_deps is None and (needy := [tool.name for tool in _own_tools(self._workflow) if tool.takes_deps]):
             raise InputError(f"{name}: {needy[0]} takes deps, and each trial needs its own; give it make_deps")
 
     def warnings(self) -> Iterator[str]:
@@ -275,14 +274,16 @@ class SavedDesign(Design):
         return replace(trial)
 
 
-def _output_types(workflow: Workflow) -> list[OutputType | None]:
-    endings = (name for name in workflow.steps if workflow.can_end(name))
-    made = [maker.output_type for name in endings for maker in workflow.producers_after(name)]
-    return [workflow.output] if workflow.output else made
+def _own_tools(workflow: Workflow) -> Iterator[Tool[..., Any]]:
+    """Those that can get no deps but the run's."""
+    for name, step in workflow.steps.items():
+        yield from step.toolbox.values()
+        for branch in (each for each in workflow.branches[name].values() if each.make_deps is None):
+            yield from _own_tools(branch.workflow)
 
 
 def _output_fields(workflow: Workflow) -> list[str]:
-    types = _output_types(workflow)
+    types = workflow.output_types
     if not all(each and each.shape.fields for each in types):
         return []
     return list(dict.fromkeys(name for each in types if each for name in each.shape.fields))

@@ -182,6 +182,16 @@ def test_a_recording_replays_whatever_the_timing_and_goes_stale_when_a_branch_ch
         compared("Work harder.", replay=tmp_path / "tape")
 
 
+def test_a_comparison_refuses_a_branch_whose_tool_would_have_no_deps():
+    @tool(writes=False)
+    def look(deps) -> str:
+        """Look."""
+
+    router, _ = over(["a"], Loop("work", tools=[look]))
+    with pytest.raises(InputError, match="look takes deps"):
+        compare({"desk": router}, [Case(id="1", text="Go.")], scorer=lambda *_: True, max_usd=1)
+
+
 def test_events_name_their_item_and_one_branch_withdraws_no_others_text():
     faults = [Fault.mid_stream(Reply("A wrong start, long enough to be cut in two. " * 5))]
 
