@@ -14,6 +14,7 @@ OutputT = TypeVar("OutputT", default=Any)
 Cost = Annotated[Decimal, PlainSerializer(float, when_used="json")]
 Verdict = Literal["upheld", "replaced", "sent_back"]
 Denier = Literal["hook", "rule", "mode", "can_use_tool", "person", "expiry"]
+AnswerOutcome = Literal["approved", "denied", "expired", "withdrawn", "replied", "happened", "not_happened"]
 ProposalStatus = Literal["held", "released", "voided", "denied", "failed"]
 ErrorSubtype = Literal[
     "error_max_turns",
@@ -177,6 +178,20 @@ class Pending(Value):
     expires_at: datetime | None = None
 
 
+class Answered(Value):
+    """How the pending item with this `id` was settled. An approval is not yet a write: `writes` says what was made.
+
+    `call` is as it was asked for, and `reason` is what the person gave with an approval or a denial.
+    """
+
+    id: str
+    outcome: AnswerOutcome
+    by: str | None
+    at: datetime
+    call: ToolCall | None = None
+    reason: str | None = None
+
+
 def waits_for_batch(pending: Iterable[Pending]) -> bool:
     return any(item.kind == "batch" for item in pending)
 
@@ -215,6 +230,7 @@ class RunSummary(Value):
     skipped_writes: list[SkippedWrite] = []
     proposals: list[Proposal]
     permission_denials: list[Denial]
+    answers: list[Answered] = []
     recovered: list[StepError]
     cost_usd: Cost
     usage: Usage

@@ -3,13 +3,26 @@
 from collections import defaultdict
 from contextlib import suppress
 from copy import deepcopy
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, Literal
 
 from tierroute.router.workflow.graph import Workflow
-from tierroute.schemas.journal import CallAnswered, PastWrite, StepFinished
+from tierroute.schemas.journal import AnswerGiven, CallAnswered, PastWrite, StepFinished
 from tierroute.schemas.money import exact_arithmetic
-from tierroute.schemas.results import EdgeTaken, Failure, Paused, Proposal, ReceiptLine, Result, Success, Usage, Write
+from tierroute.schemas.results import (
+    Answered,
+    AnswerOutcome,
+    EdgeTaken,
+    Failure,
+    Paused,
+    Proposal,
+    ReceiptLine,
+    Result,
+    Success,
+    Usage,
+    Write,
+)
 from tierroute.steps.conversation.tool_content import result_data, shown_data
 from tierroute.steps.outcomes import Output
 from tierroute.steps.outputs.output_type import InvalidOutput
@@ -18,7 +31,7 @@ from tierroute.steps.state.records import ModelRequest, WriteRecord
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.user_context import agreement_by_step
 from tierroute.steps.values.conversion import to_data_with_gaps
-from tierroute.steps.values.json_data import to_json
+from tierroute.steps.values.json_data import as_text, to_json
 
 
 class RunView:
@@ -162,6 +175,7 @@ class RunView:
             "skipped_writes": deepcopy(state.skipped_writes),
             "proposals": [_proposal(held, state) for held in state.proposals],
             "permission_denials": deepcopy(state.denials),
+            "answers": [answered(entry, state) for entry in state.answers.values()],
             "recovered": [done.error for done in state.finished if done.error],
             "cost_usd": state.own_usd,
             "usage": usage,
@@ -202,6 +216,31 @@ def _receipt_line(step: str, model: str, in_place_of: str | None, attempts: list
         unconfirmed_calls=len(unconfirmed),
         unconfirmed_usd=sum(unconfirmed, Decimal(0)),
     )
+
+
+def answered(entry: AnswerGiven, state: RunState) -> Answered:
+    call, outcome = state.asked[entry.pending_id].call, _outcome(entry, state)
+    return Answered(
+        id=entry.pending_id,
+        outcome=outcome,
+        by=entry.by,
+        at=datetime.fromtimestamp(entry.at, UTC),
+        call=call and call.model_copy(deep=True),
+        reason=as_text(entry.detail) if entry.detail and outcome in ("approved", "denied") else None,
+    )
+
+
+def _outcome(entry: AnswerGiven, state: RunState) -> AnswerOutcome:
+    item = state.asked[entry.pending_id]
+    if entry.expired:
+        return "expired"
+    if item in state.root.withdrawn:
+        return "withdrawn"
+    if item.kind == "question":
+        return "replied"
+    if item.kind == "in_doubt":
+        return "happened" if entry.yes else "not_happened"
+    return "approved" if entry.yes else "denied"
 
 
 def _proposal(held: HeldWrite, state: RunState) -> Proposal:

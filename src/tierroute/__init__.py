@@ -87,6 +87,7 @@ if TYPE_CHECKING:
     from tierroute.schemas.models import Effort as Effort
     from tierroute.schemas.models import Model as Model
     from tierroute.schemas.models import Prices as Prices
+    from tierroute.schemas.results import Answered as Answered
     from tierroute.schemas.results import Denial as Denial
     from tierroute.schemas.results import EdgeTaken as EdgeTaken
     from tierroute.schemas.results import ErrorSubtype as ErrorSubtype
@@ -132,6 +133,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Answer": "schemas.messages",
+    "Answered": "schemas.results",
     "ApiFailure": "router.backend.errors",
     "Ask": "steps.kinds.no_model",
     "AskError": "steps.kinds.custom.context",

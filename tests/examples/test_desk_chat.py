@@ -135,3 +135,13 @@ def test_a_simulated_chat_does_not_go_on_with_a_server(run, monkeypatch):
 def test_flags_that_do_not_fit_are_refused(run, flags, why):
     refused = run("Hello.", "--simulate", *flags)
     assert (refused.exit_code, why in refused.output) == (2, True)
+
+
+def test_a_withdrawn_approval_is_not_shown_as_somebodys_denial(run, tmp_path):
+    paused = json.loads(run(POSTAGE, "--simulate", "--thread", "c").stdout)
+    run("Forget the postage.", "--simulate", "--thread", "c")
+    which = [paused["run_id"], "--store", str(tmp_path / "runs.db")]
+    late = CliRunner().invoke(main, ["runs", "approve", *which, paused["pending"][0]["id"]])
+    assert "so your answer was not used" in late.stderr
+    timeline = CliRunner().invoke(main, ["runs", "show", *which]).stdout
+    assert ("was withdrawn, as the user sent another message" in timeline, "denied" in timeline) == (True, False)

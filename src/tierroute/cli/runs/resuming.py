@@ -76,14 +76,14 @@ class _StoredRun:
     def _answered(self, router: Router[Any], answers: Sequence[Answer], by: str | None) -> Result[Any]:
         """An answer that came too late changes nothing, and whoever gave it must not think that it did."""
         result = router.resume(self.run_id, answers=answers, by=by, switch_model=self.switch_model)
-        given = self._archive.state(self.run_id).answers
-        for first in filter(None, (given.get(answer.id) for answer in answers)):
-            if first.expired:
-                say_aside(f"{first.pending_id} had expired into a denial, which stands.")
-            elif first.pending_id in self._state.answers or first.by != by:
-                say_aside(
-                    f"{first.pending_id} was already answered by {first.by or 'someone'}, and that answer stands."
-                )
+        ids = {answer.id for answer in answers}
+        for first in (each for each in result.answers if each.id in ids):
+            if first.outcome == "expired":
+                say_aside(f"{first.id} had expired into a denial, which stands.")
+            elif first.outcome == "withdrawn":
+                say_aside(f"{first.id} was withdrawn when its chat moved on, so your answer was not used.")
+            elif first.id in self._state.answers or first.by != by:
+                say_aside(f"{first.id} was already answered by {first.by or 'someone'}, and that answer stands.")
         return result
 
     def _report(self, result: Result[Any]) -> None:

@@ -129,6 +129,8 @@ def _answered(entry: journal.AnswerGiven, state: RunState) -> Iterator[Line]:
     about = f"{item.call.name} ({item.id})" if item.call else item.id
     if entry.expired:
         yield Line("answer", f"nobody approved {about} in time")
+    elif item in state.root.withdrawn:
+        yield Line("answer", f"{about} was {entry.detail}")
     elif item.kind == "question":
         yield Line("answer", f"{who} replied to {about}", _words(entry.reply))
     elif item.kind == "in_doubt":
