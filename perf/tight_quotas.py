@@ -25,12 +25,13 @@ RUNS, LATENCY_SECONDS, REPLY_TOKENS = 50, 0.2, 2000
 
 @dataclass(frozen=True)
 class Load:
-    """Each run makes `calls` model calls, with a refund between each two."""
+    """Each run makes `calls` model calls, with a refund between each two. `warm_up` runs go first, one by one."""
 
     usd: float = 1
     calls: int = 2
     max_tokens: int = 4096
     tool_seconds: float = 0
+    warm_up: int = 0
 
 
 TIGHT = {
@@ -38,6 +39,7 @@ TIGHT = {
     "a tool that takes a second": Load(tool_seconds=1),
     "replies that fill max_tokens": Load(max_tokens=2048),
     "five calls": Load(calls=5),
+    "five calls, after one run has finished": Load(calls=5, warm_up=1),
 }
 ROOMY = [Load(usd=usd) for usd in (100, 5, 3.5, 2.5)]
 
@@ -72,7 +74,8 @@ async def play(load: Load, store: MemoryStore) -> tuple[int, int, float]:
         quotas=[Quota("all", usd=load.usd, per="total")],
     )
     began = time.perf_counter()
-    results = await asyncio.gather(*(router.arun("Refund order A1.") for _ in range(RUNS)))
+    results = [await router.arun("Refund order A1.") for _ in range(load.warm_up)]
+    results += await asyncio.gather(*(router.arun("Refund order A1.") for _ in range(RUNS - load.warm_up)))
     assert sim.bill <= load.usd
     finished = sum(result.subtype == "success" for result in results)
     return finished, sum(bool(result.writes) for result in results) - finished, time.perf_counter() - began

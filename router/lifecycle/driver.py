@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from tierroute.router.execution.runner import GraphRunner
 from tierroute.router.lifecycle.setup import Setup
 from tierroute.router.meter.batching import Wave
+from tierroute.router.run.earmarks import note_success
 from tierroute.router.run.events import Listener
 from tierroute.router.run.hook_calls import HookCalls
 from tierroute.router.run.journal import Journal
@@ -77,6 +78,8 @@ class LocalDriver:
         )
         await GraphRunner(scope).drive()
         result = scope.view.result()
+        if result.subtype == "success" and scope.quotas:
+            note_success(setup.workflow, journal.state)
         if not (result.subtype == "paused" and waits_for_batch(result.pending)):  # Nobody is to be told, or to act.
             await HookCalls(scope, "Stop").run(result=result)
         await scope.observers.catch_up()

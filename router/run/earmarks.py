@@ -1,7 +1,9 @@
 """What a run asks its quotas to keep for the calls that it has yet to make."""
 
 import time
+from collections.abc import Sequence
 from decimal import Decimal
+from weakref import WeakKeyDictionary
 
 from tierroute.router.meter.quotas import IDLE_SECONDS
 from tierroute.router.store.earmarks import Earmark
@@ -9,21 +11,32 @@ from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.money import MONEY
 from tierroute.steps.state.run_state import RunState
 
+_WEIGHT_OF_LATEST = 1 / 8
+_usual_usd: WeakKeyDictionary[Workflow, float] = WeakKeyDictionary()
+"""A moving average of what each workflow's runs have cost in this process, where they succeeded."""
 
-def earmark_of(workflow: Workflow, agent: RunState, call_usd: Decimal) -> Earmark:
-    """Given the worst case of the call that this agent is about to make.
 
-    Nobody knows what the rest of a run will cost, and its budget is mostly far above that. So it is taken to need
-    one more call like this one, or as much again as it has spent if that is more, beside the votes still to be cast.
-    """
-    run = agent.root
+def note_success(workflow: Workflow, run: RunState) -> None:
+    usual = _usual_usd.get(workflow, usd := float(run.own_usd))
+    _usual_usd[workflow] = usual + (usd - usual) * _WEIGHT_OF_LATEST
+
+
+def earmark_of(workflows: Sequence[Workflow], agent: RunState, call_usd: Decimal) -> Earmark:
+    """Given the workflows from the router's down to this agent's, and the worst case of the call that it is to make."""
+    run, workflow = agent.root, workflows[-1]
     step = workflow.model_steps.get(agent.visit.step)
     votes_to_come = step.votes - len(agent.visit.side_calls) - 1 if step and step.votes else 0
     usd = MONEY.multiply(call_usd, max(votes_to_come, 0))
     if agent is not run or _may_call_again(workflow, agent.visit.step):
-        usd = MONEY.add(usd, max(call_usd, run.own_usd))
+        usd = MONEY.add(usd, max(call_usd, _likely_rest(workflows[0], run.own_usd)))
     firsts = [*(each.reserved.at for each in run.attempts[:1]), *(each.started.at for each in run.writes[:1])]
     return Earmark(usd, began_at=min(firsts, default=time.time()), is_new=not firsts, idle_seconds=IDLE_SECONDS)
+
+
+def _likely_rest(workflow: Workflow, spent: Decimal) -> Decimal:
+    """Its budget is mostly far above that. A run that has passed the usual cost, if any is known, may be halfway."""
+    usual = Decimal(f"{_usual_usd.get(workflow, 0):.9f}")
+    return MONEY.subtract(usual, spent) if usual > spent else spent
 
 
 def _may_call_again(workflow: Workflow, name: str) -> bool:

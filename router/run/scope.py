@@ -84,7 +84,7 @@ class AgentScope:
         # Two with one name and period share a total, and the lower binds.
         by_total = {(q.name, q.per, q.per_tenant): q for q in sorted(given, key=attrgetter("usd"), reverse=True)}
         binding = [*by_total.values(), *([self.cap] if self.cap else [])]
-        earmark_for = partial(earmark_of, self.workflow, self.state)
+        earmark_for = partial(earmark_of, self.workflows, self.state)
         return Quotas(
             self.journal.held_lease, binding, self.state.root.header.tenant, self.cap, earmark_for=earmark_for
         )

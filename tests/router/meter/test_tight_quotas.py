@@ -155,6 +155,12 @@ def test_so_does_the_cap_on_a_batch(concurrency):
     assert half_done <= 2
 
 
+def test_long_runs_earmark_what_those_before_them_have_cost():
+    router, _ = desk(calls=8, latency=0.02, tool_seconds=0, quotas=[Quota("all", usd=1.5, per="total")])
+    assert router.run("Refund A1.").cost_usd == pytest.approx(Decimal("0.28"), abs=Decimal("0.02"))
+    assert counted(at_once(router, 10)) == (4, 1)
+
+
 def test_so_does_the_cap_on_a_comparison():
     router, _ = desk(quotas=[], budget=Budget(usd=0.1), latency=0.01)
     cases = [Case(id=str(number), text="Refund A1.", expected={"output": "Refunded."}) for number in range(50)]
