@@ -70,8 +70,11 @@ async def _summary(scope: AgentScope, effects: StepEffects, history: ChatHistory
 
 def _limit(scope: AgentScope, history: ChatHistory) -> int:
     """The history leaves half of each loop's context, and of each model's window, for the turn itself."""
-    loops = [step.compacts_at for step in scope.workflow.steps.values() if step.compacts_at]
+    branches = scope.workflow.sharing_message
+    steps = (step for workflow in (scope.workflow, *branches) for step in workflow.steps.values())
+    loops = [step.compacts_at for step in steps if step.compacts_at]
     windows = [scope.model(use.model).context_window for _, use in scope.workflow.model_uses]
+    windows += [branch.models[use.model].context_window for branch in branches for _, use in branch.model_uses]
     return min([history.max_tokens, *(tokens // 2 for tokens in [*loops, *windows])])
 
 

@@ -23,7 +23,7 @@ def history_summary_model(workflow: Workflow) -> str | None:
     """That of a chat's summaries: a loop's, or else the cheapest. Either is one that the policy was checked for."""
     if loop := next((step for step in workflow.steps.values() if step.compacts_at), None):
         return summary_model(loop, [workflow])
-    used = (use.model for _, use in workflow.model_uses)
+    used = [*(use.model for _, use in workflow.model_uses), *(model for _, model in workflow.models_of_step_branches)]
     return min(used, key=lambda model: workflow.models[model].prices.input, default=None)
 
 

@@ -130,10 +130,25 @@ class Workflow:
         return [tool for step in self.steps.values() for tool in within_reach(step)]
 
     @cached_property
+    def models_of_step_branches(self) -> list[tuple[BaseStep, str]]:
+        """Each with the step that has the branch. They share this workflow's table, client and data policy."""
+        built = [(self.steps[name], each) for name, by_name in self.branches.items() for each in by_name.values()]
+        within = [(step, branch.workflow) for step, branch in built if branch.is_step]
+        own = [(step, use.model) for step, inner in within for _, use in inner.model_uses]
+        return own + [(step, model) for step, inner in within for _, model in inner.models_of_step_branches]
+
+    @cached_property
+    def sharing_message(self) -> list["Workflow"]:
+        """Its branches, at any depth, that work on its own message and history."""
+        steps = (name for name, step in self.steps.items() if not step.items_from)
+        branches = [branch.workflow for name in steps for branch in self.branches[name].values()]
+        return [each for branch in branches for each in (branch, *branch.sharing_message)]
+
+    @cached_property
     def models(self) -> dict[str, Model]:
         """The table's row for each model id that can be sent."""
         compacted = (step for step in self.steps.values() if step.compacts_at)
-        uses = [(step, use.model) for step, use in self.model_uses]
+        uses = [(step, use.model) for step, use in self.model_uses] + self.models_of_step_branches
         uses += [(step, self.table.wire_id(step.summarized_by or SUMMARY_MODEL)) for step in compacted]
         ids = [*(model_id for _, model_id in uses), *(each.id for use in uses for each in self.stand_ins(*use))]
         return {model_id: row for model_id in ids if (row := self.table.find(model_id))}

@@ -303,6 +303,17 @@ def test_a_parallel_branch_in_a_chat_has_the_earlier_turns_and_hands_on_its_fact
     assert all("My order is A1." in each.text and '"price":99' in each.text for each in sim.requests[sent:])
 
 
+def test_a_chat_whose_models_are_all_in_branches_is_summarized_to_fit_them():
+    sim = Simulator(respond=lambda request: "Noted." if request.system == "Reply." else "THE SUMMARY")
+    both = Parallel("p", branches={"reply": Loop("reply", prompt="Reply.", context_tokens=4000)}, next="pick")
+    chat = Router(both, Function("pick", lambda ctx: ctx.previous["reply"]), client=sim.async_client()).thread("c1")
+    for number in range(6):
+        chat.send(f"Message {number}. " + "word " * 300).unwrap()
+
+    assert "THE SUMMARY" in sim.requests[-1].text
+    assert "Message 0." not in sim.requests[-1].text
+
+
 def test_a_step_of_your_own_asks_and_calls_within_a_branch_and_after_a_pause(shop):
     class Settle(Step):
         tools: Sequence[Tool]
