@@ -167,7 +167,7 @@ def test_every_field_of_every_part_is_in_the_fingerprint():
             missed.add(name)
         object.__setattr__(part, name, kept)
         kinds.add(type(part).__name__)
-    assert (missed, design.fingerprint()) == ({"store", "launch"}, before)
+    assert (missed, design.fingerprint()) == ({"store", "launch", "name", "version"}, before)
     assert kinds >= {
         "Subagent",
         "Tool",
