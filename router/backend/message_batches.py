@@ -86,7 +86,11 @@ class BatchEndpoints:
 
     async def results(self, batch: RemoteBatch) -> AsyncGenerator[tuple[str, Outcome], None]:
         """Each request's `custom_id` and outcome, in any order, read as they are needed."""
-        decoder = await self._backend.with_client(lambda client: client.messages.batches.results(batch.id))
+        try:
+            decoder = await self._backend.with_client(lambda client: client.messages.batches.results(batch.id))
+        except ApiFailure as failure:  # The SDK first retrieves the batch again, and that answer can be damaged too.
+            failure.retryable |= isinstance(failure.__cause__, json.JSONDecodeError)
+            raise
         async with aclosing(self._lines(decoder)) as lines:
             count = 0
             async for line in lines:
