@@ -1,6 +1,6 @@
 """Spares the SDK merging a client's headers into each request, only to take them out again before it is sent.
 
-It does that for middleware to read, and it takes half the CPU that wrapping adds. Without this, as in a copy of the
+It does that for middleware to read, and it adds a tenth to the CPU of a call. Without this, as in a copy of the
 client or with an SDK that has other internals, all works the same and is a little slower.
 """
 
