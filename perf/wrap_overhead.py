@@ -87,7 +87,10 @@ def main(flags: Any) -> None:
             bare = client_type(base_url=url, api_key="dummy")
             for title, request in REQUESTS.items():
                 microseconds, ratios = measure(bare, request, runner, flags)
-                print(" | ".join([kind, title, f"{microseconds:.0f} us", *(f"{r:.2f}" for r in ratios.values())]), flush=True)
+                print(
+                    " | ".join([kind, title, f"{microseconds:.0f} us", *(f"{r:.2f}" for r in ratios.values())]),
+                    flush=True,
+                )
                 worst = max(worst, ratios["no options"])
             bare.close() if kind == "sync" else runner.run(bare.close())
     print(f"With no options: at most {worst:.2f} times the bare client's CPU, against a target of {TARGET}.")
