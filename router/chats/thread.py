@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import AsyncGenerator, Collection, Generator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, Generic, TypedDict, Unpack
 
 from tierroute.router.chats.deliveries import Delivery, deliveries
@@ -20,7 +20,7 @@ from tierroute.router.run.requests import RunRequest, valid_name, valid_tenant
 from tierroute.router.run.results import RunView
 from tierroute.router.threads import wait_for
 from tierroute.schemas.chats import ChatHistory, ChatMessage
-from tierroute.schemas.errors import InputError, UnknownRunError
+from tierroute.schemas.errors import InputError, RunBusyError, UnknownRunError
 from tierroute.schemas.events import Event
 from tierroute.schemas.messages import Message
 from tierroute.schemas.results import OutputT, Result, RunSummary
@@ -91,7 +91,7 @@ class Thread(Generic[OutputT]):
                 async for item in items:
                     yield item
         else:
-            yield await self._latest_result()
+            yield await self._latest_result(run_ids)
 
     @property
     def messages(self) -> list[ChatMessage]:
@@ -145,7 +145,10 @@ class Thread(Generic[OutputT]):
 
         return deliveries().start(self._local_key, run_id, work)
 
-    async def _latest_result(self) -> Result[Any]:
+    async def _latest_result(self, run_ids: list[str]) -> Result[Any]:
+        if run_ids:  # Without its lease if it has stopped, so that it is not busy for someone who approves just then.
+            with suppress(RunBusyError, UnknownRunError):
+                return await self._engine.get(run_ids[-1], self.tenant)
         async with self._queue.latest_turn() as last:
             if last is None:
                 raise UnknownRunError(f"the chat {self.id!r} has no message yet")

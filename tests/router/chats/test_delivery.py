@@ -155,6 +155,13 @@ def test_a_cancelled_send_goes_on():
     assert asyncio.run(leave_and_return())[-1].output == "Paid."
 
 
+def test_attaching_to_a_turn_that_has_stopped_does_not_make_it_busy(shop, monkeypatch):
+    router, _ = scripted(agent(shop.tools), refunding())
+    paused = router.thread("c").send("Refund")
+    monkeypatch.delattr(MemoryStore, "claim")
+    assert list(router.thread("c").attach()) == [paused]
+
+
 def test_there_is_nothing_to_attach_to_in_a_new_chat():
     with pytest.raises(UnknownRunError, match="no message yet"):
         list(echo(None)[0].thread("c").attach())
