@@ -127,6 +127,8 @@ class Job:
         """The runs that have begun come first, so that a tight cap finishes what it starts."""
         self._draft, self._misses, self._is_refused = await self._dispatcher.new_draft(), 0, False
         read_before = self._read
+        for row in (row for row in self._rows if row.has_ended and not row.is_finished):
+            self._finish(row, await self._runs.stored_result(row.run_id) if self._store_forgets else None)
         try:
             for row in [row for row in self._rows if not row.is_finished]:
                 if not await self._has_room():
@@ -167,9 +169,6 @@ class Job:
         self._driving[row.run_id] = asyncio.create_task(self._drive(row, *item))
 
     async def _drive(self, row: _Row, *item: Message | Item) -> None:
-        if row.has_ended:
-            self._finish(row, None)
-            return
         result, is_stored = await (self._runs.result_of(item[0], row.run_id) if item else self._runs.go_on(row.run_id))
         has_joined = row.run_id in self._joined
         if isinstance(result, Paused) and waits_for_batch(result.pending):

@@ -100,3 +100,13 @@ def test_a_design_that_cannot_be_batched_stops_all_before_anything_is_sent():
     with pytest.raises(WorkflowError, match="zero retention"):
         compare({"open": open_one, "private": private}, CASES, scorer=is_done, **FAST)
     assert sim.batches == []
+
+
+def test_a_chat_goes_turn_by_turn_and_so_does_the_summary_of_its_history():
+    sim = Simulator(respond=lambda request: "a summary" if "summary" in request.system else "noted")
+    router = Router(agent(Shop().tools, context_tokens=4000), client=sim.client())
+    case = Case("chat", "And now?", earlier=["word " * 700] * 3)
+    comparison = compare({"desk": router}, [case], scorer=lambda _, output: output == "noted", **FAST)
+    summaries = sum(not request.tools for request in sim.requests)
+    assert ([trial.outcome for trial in trials(comparison)], cost(comparison)) == (["correct"], sim.bill)
+    assert (summaries > 0, sizes(sim), sim.peak_in_flight) == (True, [1] * (4 + summaries), 0)

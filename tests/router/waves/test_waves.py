@@ -26,10 +26,13 @@ from tierroute import (
     TierrouteError,
     WorkflowError,
     tool,
+    wrap,
 )
 from tierroute.router.store.memory import MemoryStore
 from tierroute.router.waves import dispatch, job
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
+
+pytest_plugins = ["server_fixtures"]
 
 
 @pytest.mark.parametrize("client", ["client", "async_client"])
@@ -234,8 +237,10 @@ def test_a_waiting_run_is_neither_paid_for_again_nor_lost(tmp_path):
     assert len(sim.requests) == 1
 
 
-def test_two_passes_at_once_create_each_batch_once(tmp_path, shop):
-    router, sim = desk(steps=[agent(shop.tools)], respond=refunder, permissions=ALLOWED, store=tmp_path / "runs.db")
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_two_passes_at_once_create_each_batch_once(database, request, tmp_path, shop):
+    store = request.getfixturevalue("url") if database == "postgres" else tmp_path / "runs.db"
+    router, sim = desk(steps=[agent(shop.tools)], respond=refunder, permissions=ALLOWED, store=store)
 
     async def one_pass():
         return [result.output async for result in router.amap(rows(4), batch_id="night", **FAST)]
@@ -244,7 +249,7 @@ def test_two_passes_at_once_create_each_batch_once(tmp_path, shop):
         return await asyncio.gather(one_pass(), one_pass())
 
     assert asyncio.run(both()) == [[f"done {row}" for row in rows(4)]] * 2
-    assert (sizes(sim), len(shop.calls)) == ([4, 4, 4], 8)
+    assert (sizes(sim), len(shop.calls), len(router.runs())) == ([4, 4, 4], 8, 4)
 
 
 def test_cancelling_keeps_what_was_finished_and_the_same_call_goes_on(monkeypatch):
@@ -380,6 +385,14 @@ def test_what_cannot_be_batched_is_refused_before_anything_is_read(options, prob
     router = desk()[0].with_options(**options())
     with pytest.raises(WorkflowError, match=problem):
         router.map(rows(1), **FAST)
+
+
+def test_a_wrapped_client_that_has_a_ceiling_refuses_at_once():
+    router, sim = desk()
+    router = router.with_options(client=wrap(sim.client(), name="app", quotas=[Quota("app", usd=1)]))
+    with pytest.raises(TierrouteError, match="was not created"):
+        through(router, rows(1))
+    assert sim.batches == []
 
 
 def test_an_old_store_serves_a_batch_that_has_no_cap():
