@@ -110,7 +110,16 @@ def test_a_browser_signs_in_at_one_worker_and_chats_at_another(workers):
         post(workers[0], "/sign-in", token="inbox")
         post(workers[1], f"{chat}/messages", text="The hinge has cracked.", message_id="1")
         post(workers[0], f"{chat}/messages", text="AO-20117, photo attached.", message_id="2")
-        assert "CL-7004" in browser.get(workers[1].url + chat).text
+        post(workers[1], f"{chat}/messages", text="AO-18422 has a cracked hinge, photo attached.", message_id="3")
+        first, second = re.findall(r"CL-(\d+)", browser.get(workers[1].url + chat).text)
+        assert int(second) == int(first) + 1  # Both workers keep their claims in the same records.
+
+
+def test_a_program_whose_answer_came_too_late_can_tell(workers):
+    answer = workers[0].pause("late")
+    workers[0].send("POST", "late/answers", answer | {"approve": False, "reason": "For staff only."})
+    late = workers[1].send("POST", "late/answers", answer).json()["answers"]
+    assert late == [{"id": answer["id"], "outcome": "denied", "by": "Ana", "at": late[0]["at"]}]
 
 
 def test_a_message_and_an_approval_that_reach_both_workers_at_once_count_once(workers, store):

@@ -17,7 +17,7 @@ from fastapi.testclient import TestClient
 from playwright.sync_api import expect, sync_playwright
 from support import skip_outside_ci
 
-from tierroute import Prompt, Router
+from tierroute import Answer, Prompt, Router
 from tierroute.examples.service import Caller, create_app, sessions
 from tierroute.examples.warranty_desk import desk
 from tierroute.examples.warranty_desk.database import Database
@@ -265,6 +265,13 @@ def test_a_turn_whose_worker_died_can_be_tried_again(site):
     assert ("CL-7004" in tom.post(f"{CHAT}/retry").text, site.records.written) == (True, (1, 0))
 
 
+def test_a_turn_that_a_deploy_has_overtaken_says_so(site):
+    site.lose_a_worker_in("order")
+    site.use("chain")
+    refused = site.visitor("tom").post(f"{CHAT}/retry")
+    assert (refused.status_code, "The desk has changed" in refused.text) == (409, True)
+
+
 def test_what_people_write_stays_text_and_a_denial_keeps_its_reason_inside(sign_in, site):
     tom = sign_in("tom")
     say(tom, f"{POSTAGE} {MARKUP}")
@@ -320,18 +327,25 @@ def test_an_approval_after_the_customer_wrote_again_does_nothing(sign_in, site):
     assert site.records.written == (1, 0)
 
 
-@pytest.mark.parametrize(("answer", "words", "refunds"), [("no", "Ben denied it", 0), ("yes", "Ben approved it", 1)])
+@pytest.mark.parametrize(("answer", "words", "refunds"), [("denied", "Ben denied it", 0), ("approved", "Ben approved it", 1)])
 def test_a_colleagues_answer_stands(site, answer, words, refunds):
     link = site.waiting_refund()
     assert "was not used" not in site.visitor("ben").post(link, answer=answer, reason="No receipt.").text
-    late = site.visitor("ana").post(link, answer="yes").text
+    late = site.visitor("ana").post(link, answer="approved").text
     assert ("was not used" in late, words in late, site.records.written) == (True, True, (1, refunds))
+
+
+def test_an_approval_that_changed_the_amount_shows_what_was_paid(site):
+    link, [run] = site.waiting_refund(), site.router.runs()
+    site.router.resume(run.run_id, answers=[Answer(run.pending[0].id, approve=True, arguments={"amount": 5})])
+    page = site.visitor("ana").http.get(link).text
+    assert ("Refund $5.00" in page, "Someone approved it. It has now been carried out" in page) == (True, True)
 
 
 def test_two_answers_at_once_make_one_refund_and_one_of_them_is_told(site):
     link, deciders = site.waiting_refund(), [site.visitor("ana"), site.visitor("ben")]
     with ThreadPoolExecutor() as pool:
-        pages = list(pool.map(lambda each: each.post(link, answer="yes").text, deciders))
+        pages = list(pool.map(lambda each: each.post(link, answer="approved").text, deciders))
     assert (sorted("was not used" in page for page in pages), site.records.written) == ([False, True], (1, 1))
 
 
@@ -340,7 +354,7 @@ def test_an_approval_that_has_expired_says_so(site):
     site.serve(site.router.with_options(permissions=permissions))
     link, ana = site.waiting_refund(), site.visitor("ana")
     assert "Nothing is waiting" in ana.http.get("/inbox").text
-    late = ana.post(link, answer="yes").text
+    late = ana.post(link, answer="approved").text
     assert ("was not used" in late, "Nobody answered in time" in late, site.records.written) == (True, True, (1, 0))
     assert "Nobody approved this in time" in site.visitor("tom").http.get(CHAT).text
 
@@ -351,7 +365,7 @@ def test_an_approval_that_has_expired_says_so(site):
 )
 def test_a_write_in_doubt_is_checked(sign_in, site, button, words, refunds):
     site.records.breaks_off = True
-    assert "for someone to check" in site.visitor("ben").post(site.waiting_refund(), answer="yes").text
+    assert "for someone to check" in site.visitor("ben").post(site.waiting_refund(), answer="approved").text
     assert "a person is checking" in site.visitor("tom").http.get(CHAT).text
     site.records.breaks_off = False
     ana = sign_in("ana")
@@ -366,7 +380,7 @@ def test_a_write_that_a_dead_worker_left_is_in_the_inbox(site):
     ana = site.visitor("ana")
     [link] = ana.items()
     assert "Open a claim for order AO-20117" in ana.http.get(link).text
-    assert ("now been carried out" in ana.post(link, answer="no").text, site.records.written) == (True, (1, 0))
+    assert ("now been carried out" in ana.post(link, answer="not_happened").text, site.records.written) == (True, (1, 0))
 
 
 def test_claimed_facts_stand_apart_and_a_programs_message_is_shown(sign_in, site):
@@ -380,7 +394,7 @@ def test_claimed_facts_stand_apart_and_a_programs_message_is_shown(sign_in, site
     expect(ana.locator("#confirmed")).not_to_contain_text("tom@example.com")
 
 
-@pytest.mark.parametrize("fields", [{"answer": "no", "reason": " "}, {"answer": "maybe"}, {}])
+@pytest.mark.parametrize("fields", [{"answer": "denied", "reason": " "}, {"answer": "happened"}, {"answer": "maybe"}, {}])
 def test_a_bad_answer_is_refused(site, fields):
     assert site.visitor("ana").post(site.waiting_refund(), **fields).status_code == 422
     assert site.router.runs()[0].subtype == "paused"
@@ -392,21 +406,21 @@ def test_a_bad_answer_is_refused(site, fields):
 def test_nobody_approves_their_own_chats_call(site):
     link, ana = site.waiting_refund("ana"), site.visitor("ana")
     assert "a colleague must decide" in ana.http.get(link).text
-    assert (ana.post(link, answer="yes").status_code, site.records.written) == (403, (1, 0))
+    assert (ana.post(link, answer="approved").status_code, site.records.written) == (403, (1, 0))
 
 
 @pytest.mark.parametrize(("token", "status"), [("maya", 403), ("other-tom", 404)])
 def test_other_customers_and_tenants_see_nothing_and_decide_nothing(site, token, status):
     link, other = site.waiting_refund(), site.visitor(token)
     assert "AO-20117" not in "".join(other.http.get(path).text for path in (CHAT, "/chats", "/inbox", link))
-    assert (other.http.get(link).status_code, other.post(link, answer="yes").status_code) == (status, status)
+    assert (other.http.get(link).status_code, other.post(link, answer="approved").status_code) == (status, status)
     assert other.say("Forget the postage.").status_code == 200
     assert (len(site.router.runs(subtype="paused")), site.records.written) == (1, (1, 0))
 
 
 def test_every_form_needs_its_token_and_our_origin(site):
     link, ana, ben = site.waiting_refund(), site.visitor("ana"), site.visitor("ben")
-    fields = {"answer": "yes", "text": "Hello.", "message_id": "m", "token": "tom"}
+    fields = {"answer": "approved", "text": "Hello.", "message_id": "m", "token": "tom"}
     forgeries = [(ana.csrf, origin) for origin in (None, "null", "http://127.0.0.1:1", f"{site.url}.example")]
     forgeries += [(csrf, site.url) for csrf in ("", "é", ben.csrf)]
     for path in (link, f"{CHAT}/messages", f"{CHAT}/retry", "/sign-in", "/sign-out"):
@@ -414,6 +428,12 @@ def test_every_form_needs_its_token_and_our_origin(site):
             response = ana.http.post(path, data=fields | {"csrf": csrf}, headers={"Origin": origin} if origin else {})
             assert response.status_code == 403, (path, csrf, origin)
     assert (len(site.router.runs()), site.records.written) == (1, (1, 0))
+
+
+def test_a_proxy_that_drops_the_port_is_named_in_the_log(site, caplog):
+    tom = site.visitor("tom")
+    tom.http.headers["Cookie"], tom.http.headers["Host"] = f"desk_session={tom.http.cookies['desk_session']}", "127.0.0.1"
+    assert (tom.say(CRACKED).status_code, f"came from '{site.url}'" in caplog.text) == (403, True)
 
 
 def test_a_form_on_another_origin_is_refused_even_with_the_token(sign_in, site):

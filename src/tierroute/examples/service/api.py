@@ -51,7 +51,7 @@ async def show(run_id: RunId, caller: Authenticated, desk: Desk) -> JSONResponse
 
 @routes.post("/answers")
 async def decide(decided: Decided, run_id: RunId, caller: Authenticated, desk: Desk) -> JSONResponse:
-    """Answer one pending item, and go on with the run."""
+    """Answer one pending item, and go on with the run. `answers` shows whether another answer came first."""
     if not caller.may_decide:
         raise HTTPException(403, f"{caller.name} may not answer pending items")
     answers = [Answer(**decided.model_dump())]
@@ -61,6 +61,7 @@ async def decide(decided: Decided, run_id: RunId, caller: Authenticated, desk: D
 def _response(result: Result[Any]) -> JSONResponse:
     """The rest of a result, such as the facts and the receipt, is not the caller's to see."""
     body = result.model_dump(mode="json", include={"subtype", "output", "pending", "retryable", "simulated"})
+    body["answers"] = [each.model_dump(mode="json", include={"id", "outcome", "by", "at"}) for each in result.answers]
     return JSONResponse(body, 202 if result.subtype == "paused" else 503 if body.get("retryable") else 200)
 
 

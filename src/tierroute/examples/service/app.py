@@ -11,6 +11,7 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import TypeAdapter, ValidationError
 
 from tierroute import Router
+from tierroute.examples.warranty_desk.database import Database
 from tierroute.examples.warranty_desk.stand_in import stand_in
 from tierroute.testing import Simulator
 
@@ -41,6 +42,17 @@ def from_environment() -> FastAPI:
     is_live = os.environ.get("DESK_LIVE") == "1"
     client = None if is_live else Simulator(respond=stand_in, keep_requests=False).async_client()
     workflow = str(files("tierroute.examples.warranty_desk") / "loop.yaml")
-    app = create_app(Router.from_file(workflow, client=client, store=os.environ.get("DESK_STORE", "desk.db")), callers)
+    records = _records_beside(store := os.environ.get("DESK_STORE", "desk.db"))
+    app = create_app(Router.from_file(workflow, client=client, store=store, make_deps=lambda: records), callers)
     app.state.simulated = not is_live  # So that the pages say so before there is a run to tell by.
     return app
+
+
+def _records_beside(store: str) -> Database:
+    """The desk's orders and claims, which every turn and every worker must see. Put your own records here."""
+    if "://" in store or store == ":memory:":
+        return Database()
+    file = Path(f"{store}.records").expanduser()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.touch(0o600)  # Like the store, it holds what customers wrote.
+    return Database(file)

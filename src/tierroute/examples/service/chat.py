@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
-from tierroute import Event, InputError, Result, RunBusyError, RunInfo, UnknownRunError
+from tierroute import Event, InputError, Result, RunBusyError, RunInfo, UnknownRunError, WorkflowError
 
 from .callers import Caller, Desk
 from .pages import HEADERS, Refused, page, redirect
@@ -88,8 +88,11 @@ async def retry(chat_id: str, thread: ThreadId, caller: SignedIn, desk: Desk) ->
     """Goes on from where the turn stopped, so no write is made twice."""
     transcript = await transcript_of(desk, thread, caller.tenant)
     if transcript.state == "stopped":
-        with suppress(RunBusyError):  # A second click.
-            await desk.aresume(transcript.run_id, tenant=caller.tenant)
+        try:
+            with suppress(RunBusyError):  # A second click.
+                await desk.aresume(transcript.run_id, tenant=caller.tenant)
+        except WorkflowError:
+            raise Refused(409, "The desk has changed since then. Please go back, and write to us again.") from None
     return redirect(f"/chats/{chat_id}")
 
 

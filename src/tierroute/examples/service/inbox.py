@@ -1,12 +1,13 @@
 """The approvals inbox, for the callers who may decide. Every read and every answer names their tenant."""
 
-from typing import Annotated, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, Depends, Request, Response
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from tierroute import Answer, InputError, RunBusyError, UnknownRunError, WorkflowError
+from tierroute import Answer, InputError, Result, RunBusyError, UnknownRunError, WorkflowError
 
 from .approvals import Item, conversation_of, items_of
 from .callers import Caller, Desk
@@ -33,10 +34,12 @@ Decider = Annotated[Caller, Depends(decider)]
 
 async def item_of(caller: Decider, desk: Desk, run: str = "", id: str = "") -> Item:
     try:
-        items = await items_of(desk, await desk.astatus(run, tenant=caller.tenant))
-        return {item.pending.id: item for item in items}[id]
+        items: list[Item] = await _WHILE_BUSY.copy()(items_of, desk, await desk.astatus(run, tenant=caller.tenant))
+        return {item.request.id: item for item in items}[id]
+    except RunBusyError:
+        raise Refused(409, "The desk is working on this case. Go back and reload, to see where it stands.") from None
     except (InputError, UnknownRunError, KeyError):
-        raise Refused(404, "There is no such request.") from None
+        raise Refused(404, "There is no such request, or the desk no longer waits for it.") from None
 
 
 Found = Annotated[Item, Depends(item_of)]
@@ -48,15 +51,18 @@ async def show_all(request: Request, caller: Decider, desk: Desk) -> Response:
     runs = await desk.aruns(tenant=caller.tenant, limit=_RECENT_RUNS)
     for subtype in _OPEN:
         runs += await desk.aruns(tenant=caller.tenant, subtype=subtype)
-    items = [item for run in {run.run_id: run for run in runs}.values() for item in await items_of(desk, run)]
-    waiting = sorted((item for item in items if item.state == "waiting"), key=lambda item: item.run.updated_at)
-    settled = [item for item in items if item.state != "waiting"]
+    items = []
+    for run in {run.run_id: run for run in runs}.values():
+        with suppress(RunBusyError, UnknownRunError):  # It waits for nobody just now, or has been pruned.
+            items += await items_of(desk, run)
+    waiting = sorted((item for item in items if item.is_waiting), key=lambda item: item.run.updated_at)
+    settled = [item for item in items if not item.is_waiting]
     return page(request, "inbox.html", simulated=any(run.simulated for run in runs), waiting=waiting, settled=settled)
 
 
 @routes.get("/item")
 async def show(request: Request, item: Found, desk: Desk, late: bool = False) -> Response:
-    lines = await conversation_of(desk, item)
+    lines = await conversation_of(desk, item.run)
     values = {"item": item, "lines": lines, "late": late, "limit": _MAX_REASON_CHARACTERS}
     return page(request, "item.html", simulated=item.run.simulated, status=200, **values)
 
@@ -65,27 +71,31 @@ async def show(request: Request, item: Found, desk: Desk, late: bool = False) ->
 async def decide(caller: Decider, form: Form, item: Found, desk: Desk) -> Response:
     if item.is_own(caller):
         raise Refused(403, "This came from your own chat, so a colleague must decide.")
-    answer, run_id = _answer(item, form), item.run.run_id
+    outcome, run_id = form.get("answer", ""), item.run.run_id
+    answers = [_answer(item.request.id, outcome, form.get("reason", "").strip())]
     try:
-        await _WHILE_BUSY.copy()(desk.aresume, run_id, answers=[answer], by=caller.name, tenant=caller.tenant)
+        result: Result[Any] = await _WHILE_BUSY.copy()(
+            desk.aresume, run_id, answers=answers, by=caller.name, tenant=caller.tenant
+        )
     except RunBusyError:
         raise Refused(409, "This case is busy, so your answer was not recorded. Go back and reload.") from None
     except WorkflowError:
         raise Refused(409, "The desk has changed since this was asked, so your answer was not recorded.") from None
-    # The first answer stands, so only the store can say whose that was.
-    now = await item_of(caller, desk, run_id, item.pending.id)
-    was_used = now.answer is not None and (now.answer.get("by"), now.state) == (caller.name, form["answer"])
-    return redirect("/inbox/item?" + urlencode({"run": run_id, "id": item.pending.id, "late": not was_used}))
+    except InputError:
+        raise Refused(422, "That answer does not fit this request.") from None
+    # The first answer stands, and it may have been a colleague's.
+    was_used = (item.request.id, caller.name, outcome) in [(each.id, each.by, each.outcome) for each in result.answers]
+    return redirect("/inbox/item?" + urlencode({"run": run_id, "id": item.request.id, "late": not was_used}))
 
 
-def _answer(item: Item, form: dict[str, str]) -> Answer:
-    said, reason = form.get("answer"), form.get("reason", "").strip()
-    if said not in ("yes", "no"):
-        raise Refused(422, "The answer must be yes or no.")
-    if item.pending.kind == "in_doubt":
-        return Answer(item.pending.id, happened=said == "yes")
-    if said == "yes":
-        return Answer(item.pending.id, approve=True)
-    if not 0 < len(reason) <= _MAX_REASON_CHARACTERS:
-        raise Refused(422, f"To deny, give a reason of at most {_MAX_REASON_CHARACTERS:,} characters.")
-    return Answer(item.pending.id, approve=False, reason=reason)
+def _answer(id: str, outcome: str, reason: str) -> Answer:
+    match outcome:
+        case "happened" | "not_happened":
+            return Answer(id, happened=outcome == "happened")
+        case "approved":
+            return Answer(id, approve=True)
+        case "denied" if 0 < len(reason) <= _MAX_REASON_CHARACTERS:
+            return Answer(id, approve=False, reason=reason)
+        case "denied":
+            raise Refused(422, f"To deny, give a reason of at most {_MAX_REASON_CHARACTERS:,} characters.")
+    raise Refused(422, "That is no answer that the inbox knows.")

@@ -5,6 +5,7 @@ and withdrawing a token ends its sessions.
 """
 
 import hmac
+import logging
 import secrets
 import time
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from .callers import Caller, caller_with
 from .pages import Refused, page, redirect
+
+logger = logging.getLogger(__name__)
 
 _COOKIE = "desk_session"
 _SESSION_SECONDS = 12 * 3600
@@ -64,7 +67,9 @@ def signed_in(session: AnySession) -> Caller:
 async def checked_form(request: Request, session: AnySession) -> dict[str, str]:
     """The fields of a form that came from one of our own pages. Every route that changes anything depends on this."""
     forged = Refused(403, "That did not come from a current page of this site. Nothing was done; please reload.")
-    if request.headers.get("Origin") != f"{request.url.scheme}://{request.url.netloc}":
+    if (origin := request.headers.get("Origin")) != (own := f"{request.url.scheme}://{request.url.netloc}"):
+        advice = "If that is this site, have the proxy pass on Host, with its port, and X-Forwarded-Proto"
+        logger.warning("refused a form for %.200r that came from %.200r. %s", own, origin, advice)
         raise forged
     body = b""
     async for chunk in request.stream():

@@ -42,18 +42,15 @@ async def transcript_of(desk: Router[Any], thread: str, tenant: str) -> Transcri
         said = list(group)
         transcript.lines += [Line(message.role, _words(message)) for message in said]
         transcript.run_id, transcript.state = run_id, "working"
-        result = await result_of(desk, run_id, tenant)
-        if result and said[0].subtype in (
-            result.subtype,
-            "interrupted",
-        ):  # Or it moved on between the reads.
+        result = await _result_of(desk, run_id, tenant)
+        if result and said[0].subtype in (result.subtype, "interrupted"):  # Or it moved on between the reads.
             transcript.state, notice = _standing(result, is_latest=run_id == messages[-1].run_id)
             transcript.lines += [Line("notice", text) for text in (*_refunds(result), notice) if text]
             transcript.simulated |= result.simulated
     return transcript
 
 
-async def result_of(desk: Router[Any], run_id: str, tenant: str) -> Result[Any] | None:
+async def _result_of(desk: Router[Any], run_id: str, tenant: str) -> Result[Any] | None:
     """`None` while a worker has the run."""
     try:
         return await desk.aget(run_id, tenant=tenant)

@@ -25,12 +25,12 @@ class Order:
 
 
 class Database:
-    """A fresh copy of seed.sql, in memory."""
+    """A fresh copy of seed.sql in memory, or a file that begins as one and keeps what is added."""
 
-    def __init__(self) -> None:
+    def __init__(self, file: Path | str = ":memory:") -> None:
         # Tools run on threads, and reads run side by side, so one lock guards the connection.
         self._lock = threading.Lock()
-        self._connection = sqlite3.connect(":memory:", check_same_thread=False)
+        self._connection = sqlite3.connect(file, check_same_thread=False)
         self._connection.executescript(Path(__file__).with_name("seed.sql").read_text(encoding="utf-8"))
 
     def query(self, sql: str, *parameters: object) -> list[Any]:

@@ -1,6 +1,6 @@
 -- The desk's tables and its made-up customers. Ages are counted from TODAY in database.py, 15 June 2026.
 
-CREATE TABLE orders (
+CREATE TABLE IF NOT EXISTS orders (
     order_id     TEXT PRIMARY KEY,
     email        TEXT NOT NULL COLLATE NOCASE,
     product      TEXT NOT NULL,
@@ -8,7 +8,7 @@ CREATE TABLE orders (
     purchased_on TEXT NOT NULL
 );
 
-CREATE TABLE claims (
+CREATE TABLE IF NOT EXISTS claims (
     number    INTEGER PRIMARY KEY,
     order_id  TEXT NOT NULL REFERENCES orders,
     queue     TEXT NOT NULL,
@@ -16,20 +16,20 @@ CREATE TABLE claims (
     opened_on TEXT NOT NULL
 );
 
-CREATE TABLE refunds (
+CREATE TABLE IF NOT EXISTS refunds (
     number       INTEGER PRIMARY KEY,
     order_id     TEXT NOT NULL REFERENCES orders,
     amount_cents INTEGER NOT NULL
 );
 
-CREATE TABLE hand_offs (
+CREATE TABLE IF NOT EXISTS hand_offs (
     number  INTEGER PRIMARY KEY,
     reason  TEXT NOT NULL,
     message TEXT NOT NULL,
     facts   TEXT NOT NULL
 );
 
-INSERT INTO orders VALUES
+INSERT OR IGNORE INTO orders VALUES
     -- Under warranty.
     ('AO-16944', 'ben.adler@example.com',       'Wren Buds',             7900, '2025-10-01'),
     ('AO-18051', 'aisha.bello@example.com',     'Wren Buds',             7900, '2026-01-05'), -- one earlier claim
@@ -57,7 +57,7 @@ INSERT INTO orders VALUES
     ('AO-19350', 'ingrid.berg@example.com',     'Osprey Studio',        40000, '2026-03-02'),
     ('AO-19377', 'sam.whitlock@example.com',    'Osprey Studio Walnut', 40001, '2026-03-04');
 
-INSERT INTO claims VALUES
+INSERT OR IGNORE INTO claims VALUES
     (7001, 'AO-14102', 'replace', 'The case does not charge.',    '2025-08-04'),
     (7002, 'AO-17765', 'repair',  'The left hinge is loose.',     '2026-02-19'),
     (7003, 'AO-18051', 'repair',  'The right bud is very quiet.', '2026-03-10');
