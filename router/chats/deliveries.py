@@ -69,6 +69,7 @@ class Deliveries:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_chat: dict[Hashable, list[Delivery]] = {}
+        self._tasks: set[asyncio.Future[Result[Any]]] = set()
 
     def start(
         self, chat: Hashable, run_id: str, work: Callable[[Delivery], Coroutine[Any, Any, Result[Any]]]
@@ -76,7 +77,8 @@ class Deliveries:
         with self._lock:
             under_way = self._by_chat.setdefault(chat, [])
             under_way.append(delivery := Delivery(run_id, under_way[-1] if under_way else None))
-        detached(work(delivery)).add_done_callback(lambda task: self._end(chat, delivery, task))
+            self._tasks.add(task := detached(work(delivery)))
+        task.add_done_callback(lambda task: self._end(chat, delivery, task))
         return delivery
 
     def find(self, chat: Hashable, run_id: str) -> Delivery | None:
@@ -84,8 +86,16 @@ class Deliveries:
         with self._lock:
             return next((each for each in self._by_chat.get(chat, ()) if each.run_id == run_id), None)
 
+    async def cancel(self) -> None:
+        """For a process that is about to exit. This event loop's turns store where they stand, and free their chats."""
+        with self._lock:
+            tasks = [task for task in self._tasks if task.get_loop() is asyncio.get_running_loop()]
+        if cancelled := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(cancelled, timeout=5)
+
     def _end(self, chat: Hashable, delivery: Delivery, task: "asyncio.Future[Result[Any]]") -> None:
         with self._lock:
+            self._tasks.remove(task)
             self._by_chat[chat].remove(delivery)
             if not self._by_chat[chat]:
                 del self._by_chat[chat]

@@ -223,3 +223,9 @@ def test_a_flag_switches_an_open_run_to_the_new_model():
     assert "--switch-model" in tierroute(*reply).stderr
     assert data(*reply, "--switch-model")["subtype"] == "success"
     assert "to claude-sonnet" in tierroute("runs", "show", paused["run_id"]).stdout
+
+
+@pytest.mark.parametrize(("name", "is_told"), [("desk", False), ("dsek", True)])
+def test_a_sum_of_no_runs_says_so(name, is_told):
+    Router(Prompt("answer"), client=Simulator("Hi.").async_client(), name="desk", store="runs.db").run("Hi.")
+    assert ("No runs were found" in CliRunner().invoke(main, ["runs", "cost", "--name", name]).stderr) == is_told

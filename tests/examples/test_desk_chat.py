@@ -1,12 +1,15 @@
 """The bundled desk in a chat, from Python and from the shell. Every reply here is simulated."""
 
 import json
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from tierroute import Router
+from tierroute import Function, Router
 from tierroute.cli import main
 from tierroute.examples.warranty_desk import desk
 from tierroute.examples.warranty_desk.database import Database
@@ -145,3 +148,38 @@ def test_a_withdrawn_approval_is_not_shown_as_somebodys_denial(run, tmp_path):
     assert "so your answer was not used" in late.stderr
     timeline = CliRunner().invoke(main, ["runs", "show", *which]).stdout
     assert ("was withdrawn, as the user sent another message" in timeline, "denied" in timeline) == (True, False)
+
+
+@pytest.mark.parametrize("asks_first", [False, True])
+def test_ctrl_c_in_a_chat_reports_the_write_and_frees_the_chat(tmp_path, asks_first):
+    (tmp_path / "pay.py").write_text(
+        "import time, tierroute\n"
+        "@tierroute.tool(writes=True)\n"
+        "def pay() -> None: print('paying', flush=True); time.sleep(60)"
+    )
+    steps = "{name: ask, kind: ask, question: Sure, next: pay}, " * asks_first + "{name: pay, kind: call, tool: pay}"
+    (flow := tmp_path / "pay.yaml").write_text(
+        f"{{version: 1, module: pay.py, permissions: {{allow: [pay]}}, steps: [{steps}]}}"
+    )
+    router = Router.from_file(flow, store=(store := tmp_path / "runs.db"))
+    if asks_first:
+        router.thread("c").send("Pay it.")
+    # A process that was started in the background inherits an ignored SIGINT.
+    code = "import signal, tierroute.cli; signal.signal(2, signal.default_int_handler); tierroute.cli.main()"
+    command = [sys.executable, "-c", code, "run", flow, "Yes", "--thread", "c", "--store", store, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stderr.readline() == b"paying\n"
+        process.send_signal(signal.SIGINT)
+        result = json.load(process.stdout)
+        assert b"Traceback" not in process.stderr.read()
+    assert (process.returncode, result["pending"][0]["kind"]) == (130, "in_doubt")
+    assert router.status(result["run_id"]).subtype == "paused"
+
+
+def test_another_names_chat_with_the_same_id_does_not_decide_the_backend(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+    run("Hello.", "--simulate", "--thread", "c")
+    with Simulator(respond=stand_in).serve() as base_url:
+        other = Router(Function("hi", fn=lambda ctx: "Hi."), name="other", store=tmp_path / "runs.db")
+        other.thread("c").send("Hello.")
+        assert "give another --thread" in run("Hello again.", "--thread", "c", "--base-url", base_url).output

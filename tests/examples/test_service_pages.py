@@ -327,7 +327,9 @@ def test_an_approval_after_the_customer_wrote_again_does_nothing(sign_in, site):
     assert site.records.written == (1, 0)
 
 
-@pytest.mark.parametrize(("answer", "words", "refunds"), [("denied", "Ben denied it", 0), ("approved", "Ben approved it", 1)])
+@pytest.mark.parametrize(
+    ("answer", "words", "refunds"), [("denied", "Ben denied it", 0), ("approved", "Ben approved it", 1)]
+)
 def test_a_colleagues_answer_stands(site, answer, words, refunds):
     link = site.waiting_refund()
     assert "was not used" not in site.visitor("ben").post(link, answer=answer, reason="No receipt.").text
@@ -380,7 +382,10 @@ def test_a_write_that_a_dead_worker_left_is_in_the_inbox(site):
     ana = site.visitor("ana")
     [link] = ana.items()
     assert "Open a claim for order AO-20117" in ana.http.get(link).text
-    assert ("now been carried out" in ana.post(link, answer="not_happened").text, site.records.written) == (True, (1, 0))
+    assert ("now been carried out" in ana.post(link, answer="not_happened").text, site.records.written) == (
+        True,
+        (1, 0),
+    )
 
 
 def test_claimed_facts_stand_apart_and_a_programs_message_is_shown(sign_in, site):
@@ -394,7 +399,9 @@ def test_claimed_facts_stand_apart_and_a_programs_message_is_shown(sign_in, site
     expect(ana.locator("#confirmed")).not_to_contain_text("tom@example.com")
 
 
-@pytest.mark.parametrize("fields", [{"answer": "denied", "reason": " "}, {"answer": "happened"}, {"answer": "maybe"}, {}])
+@pytest.mark.parametrize(
+    "fields", [{"answer": "denied", "reason": " "}, {"answer": "happened"}, {"answer": "maybe"}, {}]
+)
 def test_a_bad_answer_is_refused(site, fields):
     assert site.visitor("ana").post(site.waiting_refund(), **fields).status_code == 422
     assert site.router.runs()[0].subtype == "paused"
@@ -432,7 +439,10 @@ def test_every_form_needs_its_token_and_our_origin(site):
 
 def test_a_proxy_that_drops_the_port_is_named_in_the_log(site, caplog):
     tom = site.visitor("tom")
-    tom.http.headers["Cookie"], tom.http.headers["Host"] = f"desk_session={tom.http.cookies['desk_session']}", "127.0.0.1"
+    tom.http.headers["Cookie"], tom.http.headers["Host"] = (
+        f"desk_session={tom.http.cookies['desk_session']}",
+        "127.0.0.1",
+    )
     assert (tom.say(CRACKED).status_code, f"came from '{site.url}'" in caplog.text) == (403, True)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,14 @@ from tierroute.cli.shared.loading import Place, flow_argument, load, shown, stor
 from tierroute.cli.shared.report import INTERRUPTED, exit_code_of, report
 from tierroute.cli.shared.stored import tag_option
 from tierroute.cli.shared.terminal import json_option, prints_aside, say
+from tierroute.router.chats.deliveries import deliveries
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.readers.files import read_stream
 from tierroute.router.readers.messages import blocks_of_file
 from tierroute.router.router import Router
+from tierroute.router.run.chat_log import ChatId
 from tierroute.router.run.requests import new_run_id
+from tierroute.router.threads import wait_for
 from tierroute.schemas.errors import InputError, TierrouteError, UnknownRunError
 from tierroute.schemas.messages import Message
 from tierroute.schemas.results import Result
@@ -109,10 +113,9 @@ def run(
     if thread is None:
         result, exit_code = _route(router, content, run_id, tenant, tags)
     else:
-        _require_same_backend_in_chat(router, thread, tenant, backend)
-        with prints_aside():
-            result = router.thread(thread, tenant=tenant).send(content, message_id=message_id, tags=tags)
-        exit_code = exit_code_of(result.subtype)
+        chat = ChatId(thread, tenant, router.setup.name)
+        _require_same_backend_in_chat(router, chat, backend)
+        result, exit_code = _send(router, content, chat, message_id, tags)
     report(result, simulate=simulate, as_json=as_json)
     say(f"Run {result.run_id} is kept in {shown(store)}", err=True, dim=True)
     sys.exit(exit_code)
@@ -138,11 +141,32 @@ def _require_options_that_fit(context: click.Context) -> None:
         raise InputError("--each needs --out, a .jsonl or .csv file for the results")
 
 
-def _require_same_backend_in_chat(router: Router[Any], thread: str, tenant: str | None, backend: BackendFlags) -> None:
+def _require_same_backend_in_chat(router: Router[Any], chat: ChatId, backend: BackendFlags) -> None:
     """Claude must not be shown a stand-in's answers as its own, nor a stand-in answer a real customer."""
-    turns = router.runs(thread=thread, tenant=tenant)  # With no tenant, these are every tenant's.
-    if latest := next((turn for turn in turns if turn.tenant == tenant), None):
-        require_same_backend(Archive(router.setup.store, tenant).state(latest.run_id), backend, flag="--thread")
+    if run_id := _latest_turn(router, chat):
+        require_same_backend(Archive(router.setup.store, chat.tenant).state(run_id), backend, flag="--thread")
+
+
+def _latest_turn(router: Router[Any], chat: ChatId) -> str | None:
+    turns = router.runs(thread=chat.thread, tenant=chat.tenant)  # These can have other tenants and names.
+    return next((turn.run_id for turn in turns if ChatId.of(turn) == chat), None)
+
+
+def _send(
+    router: Router[Any], message: Message, chat: ChatId, message_id: str | None, tags: dict[str, str]
+) -> tuple[Result[Any], int]:
+    message_id = uuid.uuid4().hex if message_id is None else message_id
+    try:
+        with prints_aside():
+            result = router.thread(chat.thread, tenant=chat.tenant).send(message, message_id=message_id, tags=tags)
+    except KeyboardInterrupt:
+        wait_for(deliveries().cancel())  # Otherwise the turn dies with this process, and keeps the chat busy.
+        with suppress(TierrouteError):
+            result = router.get(_latest_turn(router, chat) or "", tenant=chat.tenant)
+            if chat.run_id_for(message_id) in (result.run_id, *(answer.by for answer in result.answers)):
+                return result, INTERRUPTED  # The message began this turn, or replied to its question.
+        raise
+    return result, exit_code_of(result.subtype)
 
 
 def _route(

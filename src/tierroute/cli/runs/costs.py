@@ -143,11 +143,13 @@ def cost(by: Sequence[str], csv: Path | None, store: Path, as_json: bool, **filt
 
 
 def _with_notice(infos: Iterable[RunInfo]) -> Iterator[RunInfo]:
-    older = 0
+    older, info = 0, None
     for info in infos:
         if info.spend is None and (older := older + 1) == _JOURNALS_BEFORE_A_NOTICE:
             say_aside("Reading the journals of runs that an older release stored. The next sum will not need them.")
         yield info
+    if info is None:  # A mistyped name must not pass for a service that cost nothing.
+        say_aside("No runs were found, so there is nothing to sum.")
 
 
 def _show(live: _CostTable, simulated: _CostTable) -> None:

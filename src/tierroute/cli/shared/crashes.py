@@ -30,7 +30,7 @@ class _OncePerPlace(logging.Handler):
         self._told: set[tuple[type, str]] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.exc_info and (error := record.exc_info[1]):
+        if record.exc_info and (error := record.exc_info[1]) and error.__traceback__:  # Or nothing raised it.
             place = _place(error)
             if (type(error), place) not in self._told:
                 self._told.add((type(error), place))
