@@ -26,6 +26,7 @@ class Case:
         earlier: The user's messages before this one. A design answers each in turn, and only its last answer is scored.
         history: Or else the turns before this one as they were recorded, each with `role` and `content`. None is run.
         source: Where it was read, such as a file and a line, for an error to name.
+        file_name: The name of that file or folder, without its path, for a report to name.
     """
 
     id: str
@@ -38,6 +39,7 @@ class Case:
     earlier: Sequence[Message] = field(default=(), kw_only=True)
     history: Sequence[Mapping[str, Any]] = field(default=(), kw_only=True)
     source: str = field(default="", compare=False, repr=False, kw_only=True)
+    file_name: str = field(default="", compare=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.expected, Mapping):

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tierroute.benchmarks.cases.case import Case
@@ -45,6 +45,7 @@ def read_case_file(path: str | os.PathLike[str], *, columns: Mapping[str, str] |
     layout = CaseColumns(columns or {}, warnings)
     cases: list[Case] = []
     places: dict[str, str] = {}
+    file_name = Path(os.path.abspath(path)).name  # noqa: PTH100 (`resolve` would follow a link to another name)
     for source in _sources(Path(path), layout, warnings):
         if (case := layout.case(source, len(cases) + 1)) is None:
             continue
@@ -52,7 +53,7 @@ def read_case_file(path: str | os.PathLike[str], *, columns: Mapping[str, str] |
             problem = f"{source.where} has the same id as {places[case.id]}, {case.id!r:.60}"
             raise InputError(f"{problem}; give each case an id of its own")
         places[case.id] = source.place
-        cases.append(case)
+        cases.append(replace(case, file_name=file_name))
     if not cases:
         raise InputError(" ".join([f"there are no cases in {path}.", *warnings.sentences()]))
     layout.require_mapped(str(path))

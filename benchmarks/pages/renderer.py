@@ -1,9 +1,9 @@
-"""Fills a template to make one HTML page, which runs no script and makes no request."""
+"""Fills a template to make one HTML page, which makes no request and runs no script but its own."""
 
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,16 @@ class Renderer:
     Args:
         filters: Its own template filters, beside the shared ones.
         style: Its own CSS, which follows the shared style sheet.
+        script: Its own JavaScript, which its template places.
     """
 
     def __init__(
-        self, templates: Path, *, filters: Mapping[str, Callable[..., Any]] | None = None, style: str = ""
+        self,
+        templates: Path,
+        *,
+        filters: Mapping[str, Callable[..., Any]] | None = None,
+        style: str = "",
+        script: str = "",
     ) -> None:
         self._environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader([templates, _SHARED]),
@@ -35,11 +41,22 @@ class Renderer:
             lstrip_blocks=True,
         )
         self._environment.filters.update({**FILTERS, **(filters or {})})
-        # The style is inlined, and the page's content security policy allows it by its hash.
+        # The style and the script are inlined, and the page's content security policy allows them by their hashes.
         style = (_SHARED / "style.css").read_text(encoding="utf-8") + style
-        style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-        self._environment.globals.update(style=style, style_hash=style_hash)
+        self._environment.globals.update(style=style, style_hash=_hash(style), script=script, script_hash=_hash(script))
 
     def render(self, **values: Any) -> str:
-        page = self._environment.get_template("page.html").render(values)
-        return _UNSHOWABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", page)
+        return "".join(self.chunks(**values))
+
+    def chunks(self, **values: Any) -> Iterator[str]:
+        """The page piece by piece, so that a large one need not be in memory."""
+        return (spelled_out(str(chunk)) for chunk in self._environment.get_template("page.html").generate(values))
+
+
+def spelled_out(text: str) -> str:
+    """With an escape in place of each character that a page cannot show."""
+    return _UNSHOWABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _hash(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cache
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter
+from pydantic import AfterValidator, TypeAdapter
 
+from tierroute.benchmarks.compare.results.transcript import checked
 from tierroute.steps.values.conversion import Unconvertible, is_gap, leaves_of, to_data
 
 Outcome = Literal["correct", "wrong", "dropped"]
@@ -36,7 +37,8 @@ class Trial:
         draft: What the first review was given to judge, as JSON data.
         draft_is_correct: `None` if nothing was reviewed, or the draft could not be scored.
         agreement: That of the last step that took votes.
-        timeline: What happened, as lines of plain text.
+        timeline: What happened, as lines of plain text, which are cut short.
+        transcript: The same uncut, as `transcript.packed` writes it. Trials that an earlier version saved have none.
         batched: Whether its calls went through message batches, at half the price and in no time that can be compared.
     """
 
@@ -67,6 +69,7 @@ class Trial:
     simulated: bool = False
     timeline: str = ""
     batched: bool = False
+    transcript: Annotated[str, AfterValidator(checked)] = field(default="", repr=False)
 
     def take_output(self, output: Any) -> None:
         """One with no exact JSON form drops the trial, since any stand-in could match a wrong label."""
@@ -76,6 +79,11 @@ class Trial:
                 raise Unconvertible(gap)
         except Unconvertible as problem:
             self.subtype, self.output, self.reason = NOT_JSON, None, f"its output cannot be scored: {problem}"
+
+    @property
+    def drop_cause(self) -> str:
+        """Why it was dropped, if it was."""
+        return self.subtype if self.subtype in DROPPED_SUBTYPES else "scorer"
 
 
 def gap_in(data: Any) -> str | None:

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from tierroute.benchmarks.cases.case import Case
+from tierroute.benchmarks.compare.results.transcript import Event, packed
 from tierroute.benchmarks.compare.results.trial import Trial, gap_in
 from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas import journal
@@ -28,6 +29,7 @@ def observed(case: Case, results: Sequence[Result[Any]], states: Sequence[RunSta
     for line in receipt:
         cost_by_model[line.model] = cost_by_model.get(line.model, Decimal(0)) + line.cost_usd
     replies = (entry for state in states for entry in state.entries if isinstance(entry, journal.CallAnswered))
+    events = list(_events(states, shows_messages=bool(case.earlier)))
     return Trial(
         case=case.id,
         subtype=results[-1].subtype,
@@ -48,7 +50,8 @@ def observed(case: Case, results: Sequence[Result[Any]], states: Sequence[RunSta
         draft=_first_draft(states[-1], reviews) if _messages_sent(states) > len(case.earlier) else None,
         agreement=next((done.tally.agreement for done in reversed(states[-1].finished) if done.tally), None),
         simulated=any(result.simulated for result in results),
-        timeline=_timeline(states, shows_messages=bool(case.earlier)),
+        timeline=_timeline(events),
+        transcript=packed(events),
     )
 
 
@@ -89,49 +92,62 @@ def _first_draft(state: RunState, reviews: set[str]) -> Any:
     return None if gap_in(draft) else draft
 
 
-def _timeline(states: Sequence[RunState], *, shows_messages: bool) -> str:
-    lines = []
+def _events(states: Sequence[RunState], *, shows_messages: bool) -> Iterator[Event]:
     for state in states:
-        lines += [f"user: {_short(state.message_text)}"] if shows_messages else []
-        lines += [
-            f"{state.agent(entry.agent).prefix}{entry.step}: {line}"
-            for entry in state.entries
-            for line in _told(entry, state)
-        ]
+        if shows_messages:
+            yield Event("user", "", "user", state.message_text)
+        for entry in state.entries:
+            yield from _told(entry, state)
+
+
+def _told(entry: journal.Entry, state: RunState) -> Iterator[Event]:
+    step = f"{state.agent(entry.agent).prefix}{entry.step}"
+    match entry:
+        case journal.CallAnswered():
+            title = f"{state.request_of(entry).model} stopped with {entry.stop_reason}, {dollars(entry.usd)}"
+            yield Event("model", step, title, joined_text(entry.content))
+        case journal.ToolFinished():
+            result = "held" if entry.held else entry.content
+            yield Event("tool", step, entry.call.name, to_json(entry.call.arguments), result, bool(entry.error))
+        case journal.AnswerGiven() if entry.reply:
+            yield Event("user", step, "reply", joined_text(entry.reply))
+        case journal.AnswerGiven():
+            yield Event("note", step, "approved")
+        case journal.StepFinished():
+            yield from _ending(entry, step)
+        case journal.RunStopped():
+            if entry.error:
+                yield Event("note", step, entry.error.subtype, entry.error.reason, failed=True)
+            yield from (Event("note", step, "asks", item.question) for item in entry.pending if item.question)
+
+
+def _ending(done: journal.StepFinished, step: str) -> Iterator[Event]:
+    if done.tally:
+        yield Event("note", step, f"{done.tally.agreed} of {done.tally.asked} votes agree")
+    if done.judgement:
+        yield Event("note", step, done.judgement.verdict, done.judgement.feedback)
+    if done.error:
+        yield Event("note", step, done.error.subtype, done.error.reason, failed=True)
+    elif done.has_output and not done.passed_on:
+        yield Event("output", step, "output", as_text(done.output))
+    if done.to and done.why != "always":
+        yield Event("note", step, f"on to {done.to}, as {done.why}")
+
+
+def _timeline(events: Sequence[Event]) -> str:
+    lines = [f"{event.step}: {_line(event)}" if event.step else _line(event) for event in events]
     if len(lines) > _MAX_LINES:
         half = _MAX_LINES // 2
         lines = [*lines[:half], f"… {len(lines) - _MAX_LINES} more …", *lines[-half:]]
     return "\n".join(lines)
 
 
-def _told(entry: journal.Entry, state: RunState) -> Iterator[str]:
-    match entry:
-        case journal.CallAnswered():
-            model = state.request_of(entry).model
-            yield f"{model} stopped with {entry.stop_reason}, {dollars(entry.usd)}"
-        case journal.ToolFinished():
-            outcome = "held" if entry.held else _short(entry.content)
-            yield f"{entry.call.name} {_short(to_json(entry.call.arguments))} → {outcome}"
-        case journal.AnswerGiven():
-            yield f"reply: {_short(joined_text(entry.reply))}" if entry.reply else "approved"
-        case journal.StepFinished():
-            yield from _ending(entry)
-        case journal.RunStopped():
-            yield from [f"{entry.error.subtype}: {_short(entry.error.reason)}"] if entry.error else ()
-            yield from (f"asks: {_short(item.question)}" for item in entry.pending if item.question)
-
-
-def _ending(done: journal.StepFinished) -> Iterator[str]:
-    if done.tally:
-        yield f"{done.tally.agreed} of {done.tally.asked} votes agree"
-    if done.judgement:
-        yield f"{done.judgement.verdict}: {_short(done.judgement.feedback)}"
-    if done.error:
-        yield f"{done.error.subtype}: {_short(done.error.reason)}"
-    elif done.has_output and not done.passed_on:
-        yield f"output {_short(as_text(done.output))}"
-    if done.to and done.why != "always":
-        yield f"on to {done.to}, as {_short(done.why)}"
+def _line(event: Event) -> str:
+    if event.kind == "tool":
+        return f"{event.title} {_short(event.text)} → {_short(event.result)}"
+    if event.kind == "output":
+        return f"output {_short(event.text)}"
+    return f"{event.title}: {_short(event.text)}" if event.text and event.kind != "model" else _short(event.title)
 
 
 def _short(text: str) -> str:
