@@ -115,6 +115,12 @@ def test_a_browser_signs_in_at_one_worker_and_chats_at_another(workers):
         assert int(second) == int(first) + 1  # Both workers keep their claims in the same records.
 
 
+def test_a_proxy_that_drops_the_port_is_named_in_the_log(workers, store):
+    url = workers[0].url
+    refused = httpx2.post(f"{url}/sign-in", headers={"Host": "127.0.0.1", "Origin": url}, trust_env=False, verify=False)
+    assert (refused.status_code, f"came from '{url}'" in store.with_name("a.log").read_text()) == (403, True)
+
+
 def test_a_program_whose_answer_came_too_late_can_tell(workers):
     answer = workers[0].pause("late")
     workers[0].send("POST", "late/answers", answer | {"approve": False, "reason": "For staff only."})

@@ -437,15 +437,6 @@ def test_every_form_needs_its_token_and_our_origin(site):
     assert (len(site.router.runs()), site.records.written) == (1, (1, 0))
 
 
-def test_a_proxy_that_drops_the_port_is_named_in_the_log(site, caplog):
-    tom = site.visitor("tom")
-    tom.http.headers["Cookie"], tom.http.headers["Host"] = (
-        f"desk_session={tom.http.cookies['desk_session']}",
-        "127.0.0.1",
-    )
-    assert (tom.say(CRACKED).status_code, f"came from '{site.url}'" in caplog.text) == (403, True)
-
-
 def test_a_form_on_another_origin_is_refused_even_with_the_token(sign_in, site):
     link = site.waiting_refund()
     ana = sign_in("ana", link)

@@ -17,7 +17,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from .callers import Caller, caller_with
 from .pages import Refused, page, redirect
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("uvicorn.error")  # The server's own log. Those under `tierroute` are silent until set up.
 
 _COOKIE = "desk_session"
 _SESSION_SECONDS = 12 * 3600
