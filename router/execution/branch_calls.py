@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tierroute.router.execution.side_by_side import Seat, gravest, side_by_side
-from tierroute.router.execution.subagent_calls import Walk, fatal_failure, scope_within, tell_own_stop
+from tierroute.router.execution.side_by_side import Seat, side_by_side
+from tierroute.router.execution.subagent_calls import Walk, ending_of_group, fatal_failure, scope_within, tell_own_stop
 from tierroute.router.readers.messages import blocks_of
 from tierroute.router.run.budgets import budget_given_after
 from tierroute.router.run.journal import record
@@ -46,7 +46,7 @@ class BranchCalls:
             for index, why in zip(overtaken, again, strict=True):
                 raised[index] = why
         if stops := [why for why in raised if why]:
-            raise gravest(stops)
+            raise ending_of_group(self._caller.state, stops)
         return self._caller.view.joined(self._visit.step, self._visit.number)
 
     def _take_up(self, begun: Sequence[RunState]) -> None:
@@ -77,6 +77,9 @@ class BranchCalls:
         if state.stopped:
             scope.record(RunResumed())
         scope.record(await self._walk(scope))
+        if self._failure(state):  # Before anything is waited for, or its siblings would go on meanwhile.
+            self._signal.set()
+        await scope.journal.commit()  # The next commit may be long in coming, and a crash would have it run again.
         await tell_own_stop(scope)
 
     def _state(self, index: int) -> RunState | None:

@@ -1,11 +1,11 @@
 """One call of a subagent: a run within a run, on its caller's journal, budgets and rules."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tierroute.router.execution.items import item_of
-from tierroute.router.execution.side_by_side import Seat
+from tierroute.router.execution.side_by_side import Seat, gravest
 from tierroute.router.readers.messages import blocks_of
 from tierroute.router.run.budgets import budget_given_after
 from tierroute.router.run.hook_calls import HookCalls
@@ -15,7 +15,7 @@ from tierroute.router.workflow.graph import Branch
 from tierroute.router.workflow.subagent import Subagent
 from tierroute.schemas.errors import InputError, ToolError, describe
 from tierroute.schemas.journal import CallAnswered, RunResumed, RunStopped, SubagentStarted
-from tierroute.schemas.results import ToolCall
+from tierroute.schemas.results import StepError, ToolCall
 from tierroute.steps.outcomes import StepFailed, can_go_on
 from tierroute.steps.state.records import ModelRequest
 from tierroute.steps.state.run_state import RunState
@@ -29,7 +29,7 @@ async def delegate(walk: Walk, caller: AgentScope, tool: Subagent, turn: int, ca
     scope = await scope_within(caller, tool, await _state(caller, tool, turn, call, seat), seat)
     if scope.state.stopped and can_go_on(scope.state.stopped.error):
         scope.record(RunResumed())
-    elif _has_overshot(scope.state):
+    elif scope.state.stopped and _has_overshot(scope.state):
         _pass_on_new_budget(scope, tool.name)
     if scope.state.stopped is None:
         scope.record(await walk(scope))
@@ -91,12 +91,38 @@ async def _tell_of_stop(caller: AgentScope, scope: AgentScope, call: ToolCall) -
 def fatal_failure(state: RunState, name: str) -> StepFailed | None:
     """What stops any run, or is worth a retry, stops the caller's step."""
     assert state.stopped is not None
-    error = state.stopped.error
-    if (cause := state.barred_by or error) and (cause.subtype == "error_refusal" or _has_overshot(state)):
-        return StepFailed(cause.subtype, f"in {name}: {cause.reason}", bars_models=True)
-    if error and can_go_on(error):
+    if bar := _bar_on_models(state, name):
+        return bar
+    if (error := state.stopped.error) and can_go_on(error):
         return StepFailed(error.subtype, f"in {name}: {error.reason}", cause=error.cause, retryable=error.retryable)
     return None
+
+
+def ending_of_group(caller: RunState, raised: Sequence[Exception]) -> Exception:
+    """An agent that was refused may be stopped, or wait for a person, before it ends and says so. It still counts."""
+    ending = gravest(raised)
+    if isinstance(ending, StepFailed) and not ending.bars_models:
+        return next(_bars_within(caller, caller.prefix), ending)
+    return ending
+
+
+def _bars_within(caller: RunState, prefix: str) -> Iterator[StepFailed]:
+    for agent in (caller.agent(started.position) for started in caller.visit.subagents.values()):
+        if agent.stopped and not can_go_on(agent.stopped.error):
+            continue
+        if bar := _bar_on_models(agent, agent.prefix.removeprefix(prefix).rstrip("/")):
+            yield bar
+        yield from _bars_within(agent, prefix)
+
+
+def _bar_on_models(state: RunState, name: str) -> StepFailed | None:
+    if (cause := _cause_of_stop(state)) and (cause.subtype == "error_refusal" or _has_overshot(state)):
+        return StepFailed(cause.subtype, f"in {name}: {cause.reason}", bars_models=True)
+    return None
+
+
+def _cause_of_stop(state: RunState) -> StepError | None:
+    return state.barred_by or (state.stopped.error if state.stopped else None)
 
 
 def _pass_on_failure(state: RunState, name: str) -> None:
@@ -110,7 +136,7 @@ def _pass_on_failure(state: RunState, name: str) -> None:
 
 def _has_overshot(state: RunState) -> bool:
     """Whether it stopped as one of the calls that were open last passed its reservation."""
-    if not ((cause := state.stopped and (state.barred_by or state.stopped.error)) and state.attempts):
+    if not ((cause := _cause_of_stop(state)) and state.attempts):
         return False
     since = state.attempts[-1].reserved.position
     last = (each for each in state.attempts if each.outcome and each.outcome.position > since)

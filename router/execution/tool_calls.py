@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from tierroute.router.execution.invocation import Invocation
 from tierroute.router.execution.replay_order import can_write
-from tierroute.router.execution.side_by_side import Seat, gravest, side_by_side
+from tierroute.router.execution.side_by_side import Seat, side_by_side
+from tierroute.router.execution.subagent_calls import ending_of_group
 from tierroute.router.execution.tool_results import ToolCrashed, failure
 from tierroute.router.execution.writes import write_once
 from tierroute.router.run.scope import AgentScope
@@ -45,12 +46,14 @@ class ToolCalls:
         results = {call.id: done for call in calls if (done := self._visit.tool_results.get((self._turn, call.id)))}
         pending: list[Pending] = []
         for batch in self._batches([call for call in calls if call.id not in results]):
-            answers = await self._together(batch) if batch[1:] else [await self._answer(batch[0])]
+            if (tool := self._toolbox.get(batch[0].name)) and tool.writes:
+                # Each write finds what the one before it left. One that fails its step does so before the next begins.
+                async with self._scope.journal.writing:
+                    answers = await self._answer_all(batch)
+            else:
+                answers = await self._answer_all(batch)
             results |= {each.call.id: each for each in answers if isinstance(each, ToolFinished)}
             pending += [item for each in answers if isinstance(each, Pause) for item in each.pending]
-            # Reads can be made again, so their results go with the commit before the next model call or write.
-            if self._kind(batch[0]) != "read":
-                await self._scope.journal.commit()
             # A write in doubt may still be running, and a subagent that waits for a message batch has yet to end.
             if pending and (pending[-1].kind == "in_doubt" or waits_for_batch(pending)):
                 break
@@ -68,6 +71,13 @@ class ToolCalls:
             return "write" if can_write(tool) else "reading subagent"
         return "write" if tool and tool.writes else "read"
 
+    async def _answer_all(self, batch: list[ToolCall]) -> list[ToolFinished | Pause]:
+        answers = await self._together(batch) if batch[1:] else [await self._answer(batch[0])]
+        # Reads can be made again, so their results go with the commit before the next model call or write.
+        if self._kind(batch[0]) != "read":
+            await self._scope.journal.commit()
+        return answers
+
     async def _together(self, batch: list[ToolCall]) -> list[ToolFinished | Pause]:
         if self._scope.stop_signal is None and self._kind(batch[0]) == "read":  # Nothing can stop these.
             return await asyncio.gather(*map(self._answer, batch))
@@ -79,7 +89,7 @@ class ToolCalls:
 
         raised = await side_by_side([partial(answer, index) for index in range(len(batch))], len(batch), signal)
         if stops := [why for why in raised if why]:
-            raise gravest(stops)
+            raise ending_of_group(self._scope.state, stops)
         return [answers[index] for index in range(len(batch))]
 
     async def _answer(self, call: ToolCall, seat: Seat | None = None) -> ToolFinished | Pause:

@@ -17,13 +17,10 @@ from tierroute.steps.values.json_data import digest, to_json
 
 
 async def write_once(write: Invocation, sent: ToolCall) -> ToolFinished:
-    """Its result, or a notice that it is held or was made before. Raises `Pause` for an approval or a doubt."""
-    # The checks too, so that each finds what the write before it left, and none takes a write in flight for a doubt.
-    async with write.scope.journal.writing:
-        return await _write_once(write, sent)
+    """Its result, or a notice that it is held or was made before. Raises `Pause` for an approval or a doubt.
 
-
-async def _write_once(write: Invocation, sent: ToolCall) -> ToolFinished:
+    The caller holds the journal's lock on writing, or a sibling's write in flight would be taken for a doubt.
+    """
     state, gate = write.scope.state, write.gate
     if unfinished := state.visit.writes.get((write.turn, sent.id)):
         return await _continue(write, unfinished)

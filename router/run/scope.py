@@ -85,9 +85,8 @@ class AgentScope:
         by_total = {(q.name, q.per, q.per_tenant): q for q in sorted(given, key=attrgetter("usd"), reverse=True)}
         binding = [*by_total.values(), *([self.cap] if self.cap else [])]
         earmark_for = partial(earmark_of, self.workflows, self.state)
-        return Quotas(
-            self.journal.held_lease, binding, self.state.root.header.tenant, self.cap, earmark_for=earmark_for
-        )
+        pause = self.stop_signal.sleep if self.stop_signal else None
+        return Quotas(self.journal.held_lease, binding, self.state.root.header.tenant, self.cap, pause, earmark_for)
 
     @cached_property
     def meter(self) -> Meter:

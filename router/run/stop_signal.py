@@ -39,6 +39,11 @@ class StopSignal:
         if self.is_set:
             raise Stopped
 
+    async def sleep(self, seconds: float) -> None:
+        async with self.interrupting():
+            await asyncio.sleep(seconds)
+        self.require_unset()
+
     @asynccontextmanager
     async def interrupting(self) -> AsyncIterator[None]:
         """Around work that is free to do again, such as a read, which is cancelled when the signal is set."""
