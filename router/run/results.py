@@ -152,7 +152,7 @@ class RunView:
 
     def _summary(self) -> dict[str, Any]:
         state = self._state
-        receipt = receipt_of(sorted(state.attempts, key=lambda each: state.place_of(each.reserved)))
+        receipt = receipt_of(state)
         usage = sum((line.usage for line in receipt), Usage())
         root = state.root.header
         return {
@@ -193,9 +193,9 @@ def _edges(state: RunState) -> list[EdgeTaken]:
     return edges
 
 
-def receipt_of(attempts: list[ModelRequest]) -> list[ReceiptLine]:
+def receipt_of(state: RunState) -> list[ReceiptLine]:
     groups: defaultdict[tuple[str, str, str | None], list[ModelRequest]] = defaultdict(list)
-    for attempt in attempts:
+    for attempt in sorted(state.attempts, key=lambda each: state.place_of(each.reserved)):
         groups[attempt.step, attempt.model, attempt.reserved.in_place_of].append(attempt)
     return [_receipt_line(*key, group) for key, group in groups.items()]
 

@@ -89,6 +89,9 @@ def test_a_run_of_a_file_is_shown_by_item_and_summed_by_step(desk):
     assert [each.sure for each in result.unwrap()] == [True, True]
     assert "extract[1]/reread" in shown
     assert "started: two" in shown
+    assert [line.split()[0] for line in shown.splitlines() if "  claude-" in line and "%" in line] == [
+        line.step for line in result.receipt
+    ]
     calls = {group["step"]: group["calls"] for group in cost["simulated"]["groups"]}
     assert calls == {"checks/guard/guard": 1, "checks/split/split": 1, "extract/read": 2, "extract/reread": 1}
 

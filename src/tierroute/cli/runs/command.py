@@ -85,7 +85,7 @@ def show(run_id: str, full: bool, store: Path, tenant: str | None, as_json: bool
         say()
         note_needed_flags(state.header)
         show_ending(result)
-    show_receipt(receipt_of(state.attempts))
+    show_receipt(receipt_of(state))
 
 
 @runs.command()
