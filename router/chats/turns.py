@@ -15,8 +15,8 @@ from tierroute.router.run.requests import ResumeRequest
 from tierroute.schemas.chats import ChatHistory
 from tierroute.schemas.errors import InputError, WorkflowError
 from tierroute.schemas.journal import PastWrite, RunStarted
-from tierroute.schemas.messages import Block
-from tierroute.schemas.results import Result
+from tierroute.schemas.messages import Answer, Block
+from tierroute.schemas.results import Pending, Result
 from tierroute.steps.chats.carry_over import history_after, with_checked_writes
 from tierroute.steps.state.run_state import RunState
 
@@ -38,8 +38,9 @@ class Turn:
             await self._queue.join(self._run_id)
             delivery.let_next_message_in()
             async with self._queue.latest_turn(before=self._run_id) as last:
-                if last and self._waits_for_reply(last.state):
-                    reply = ResumeRequest(None, reply=self._header.message, by=self._run_id)
+                if last and (question := self._open_question(last.state)):
+                    answer = Answer(question.id, reply=self._header.message)
+                    reply = ResumeRequest(None, answers=[answer], by=self._run_id)
                     return await self._engine.resume_if_needed(last.held_lease, last.state, self._inputs, reply)
                 unknown_writes = await self._follow(last) if last else []
             return await self._engine.begin(held_lease, self._header, self._inputs, unknown_writes)
@@ -65,13 +66,13 @@ class Turn:
         if stored != self._header.message:
             raise InputError(f"the chat {self._header.thread!r} has another message with this message_id")
 
-    def _waits_for_reply(self, last: RunState) -> bool:
-        """A question that a deploy has made impossible to answer must not block the chat."""
-        if last.stopped and [item.kind for item in last.stopped.pending] == ["question"]:
+    def _open_question(self, last: RunState) -> Pending | None:
+        """The first, if branches ask several. One that a deploy has made unanswerable must not block the chat."""
+        if last.stopped and {item.kind for item in last.stopped.pending} == {"question"}:
             with suppress(WorkflowError):
                 require_same(self._engine.workflow, last)
-                return True
-        return False
+                return last.stopped.pending[0]
+        return None
 
     async def _follow(self, last: Journal) -> list[PastWrite]:
         """Ends the last turn, and takes its history. Gives the writes of the chat whose outcome nobody knows."""

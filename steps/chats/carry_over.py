@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tierroute.schemas.chats import ChatHistory, PastTurn
-from tierroute.schemas.journal import Compacted, StepFinished, ToolFinished
+from tierroute.schemas.journal import AnswerGiven, Compacted, StepFinished, ToolFinished
 from tierroute.schemas.messages import Block
 from tierroute.schemas.results import ToolCall
 from tierroute.steps.chats.kept_out import (
@@ -61,7 +61,7 @@ def answer_of(state: RunState) -> StepFinished | None:
 
 
 def _whole_turn(state: RunState) -> PastTurn:
-    *before, last = _exchange(state)
+    *before, last = _exchange(state, state.replies_with_branches.values())
     notes = [*_evidence(_calls(state)), *_unfinished(state)]
     messages = [*before, _user([*last["content"], *notes]), *_answer(state)]
     own = {
@@ -77,13 +77,15 @@ def _without_last_message(state: RunState) -> PastTurn:
     """A model goes on refusing for as long as it is shown what it refused. It must still know what was written."""
     writes = [write.finished for write in state.writes if write.finished]
     notes = [*_without_results(writes), *_listed(_IN_DOUBT, _in_doubt(state))]
-    return PastTurn(messages=[*_exchange(state)[:-1], *([_user(notes)] if notes else [])])
+    # A reply to one branch does not show that another took the message.
+    said = _exchange(state, state.replies.values())
+    return PastTurn(messages=[*said[:-1], *([_user(notes)] if notes else [])])
 
 
-def _exchange(state: RunState) -> list[Block]:
+def _exchange(state: RunState, replies: Iterable[AnswerGiven]) -> list[Block]:
     """The message, and each question with its reply."""
     messages = [_user(disarm(state.header.message))]
-    for reply in state.replies.values():
+    for reply in replies:
         messages += [*_assistant(state.asked[reply.pending_id].question), _user(disarm(reply.reply))]
     return messages
 
@@ -146,7 +148,7 @@ def _can_go_on(state: RunState, step: str, conversation: Conversation) -> bool:
     if not (answer_of(state) and conversation.settings.get("tools") and step in state.outputs):
         return False
     last_visit = next(done for done in reversed(state.finished) if done.step == step)
-    has_heard_all = all(position < last_visit.position for position in state.replies)
+    has_heard_all = all(at < last_visit.position and at in state.replies for at in state.replies_with_branches)
     is_finished = last_visit.has_output and conversation.messages[-1]["role"] == "assistant"
     return has_heard_all and is_finished and conversation.earlier_messages is not None
 

@@ -39,7 +39,8 @@ def without_causes_of_failure(turns: list[PastTurn], state: RunState) -> list[Pa
     """`turns` ends with the turn of this run. Nothing says which part of a request was at fault, so this infers it."""
     if any(error.subtype == "error_api" and not can_go_on(error) for error in errors_of(state)):
         # An earlier attachment can go bad too, as when its URL expires. But a new one is the likelier cause.
-        is_new_one = _has_attachments([state.header.message, *(reply.reply for reply in state.replies.values())])
+        replies = (each.reply for each in state.replies_with_branches.values())
+        is_new_one = _has_attachments([state.header.message, *replies])
         sound = len(state.history.turns) if is_new_one and state.history else 0
         return [*turns[:sound], *map(_as_text_only, turns[sound:])]
     return turns

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from tierroute.schemas import journal
@@ -173,6 +174,12 @@ class RunState:
         return self.fact_log.facts
 
     @property
+    def replies_with_branches(self) -> dict[int, journal.AnswerGiven]:
+        """As `replies`, with those that its branches were given."""
+        of_branches = (each.replies_with_branches.items() for _, each in self.subagents if each.branch)
+        return dict(sorted(chain(self.replies.items(), *of_branches)))
+
+    @property
     def reviews(self) -> list[Judgement]:
         return [done.judgement for done in self.finished if done.judgement]
 
@@ -277,7 +284,8 @@ class RunState:
         """Only the clock changes."""
 
     def _on_superseded(self, entry: journal.Superseded) -> None:
-        self.superseded, self.withdrawn = entry, left_waiting(self.entries)
+        self.superseded = entry
+        self.withdrawn = left_waiting(self.entries, lambda each: self.agent(each.agent).prefix + each.step)
 
     def _on_history_compacted(self, entry: journal.HistoryCompacted) -> None:
         assert self.history is not None

@@ -303,6 +303,24 @@ def test_a_parallel_branch_in_a_chat_has_the_earlier_turns_and_hands_on_its_fact
     assert all("My order is A1." in each.text and '"price":99' in each.text for each in sim.requests[sent:])
 
 
+def test_in_a_chat_each_message_answers_the_first_question_that_a_branch_still_has():
+    questions = {"size": Ask("size", question="Which size?"), "day": Ask("day", question="Which day?")}
+    chat = Router(Parallel("p", branches=questions)).thread("c1")
+    assert [item.question for item in chat.send("A coat, please.").pending] == ["Which size?", "Which day?"]
+    assert [item.question for item in chat.send("Large.").pending] == ["Which day?"]
+    assert chat.send("Monday.").unwrap() == {"size": "Large.", "day": "Monday."}
+
+
+def test_a_chat_remembers_what_the_user_told_a_branch():
+    sim = Simulator(respond=lambda request: "Noted.")
+    size = Router(Ask("size", question="Which size?", next="note"), Prompt("note"))
+    both = Parallel("p", branches={"size": size, "greet": Prompt("greet")})
+    chat = Router(both, client=sim.async_client()).thread("c1")
+    for message in ("A coat, please.", "Large.", "And a hat."):
+        chat.send(message)
+    assert all(said in sim.requests[-1].text for said in ("A coat, please.", "Large.", "And a hat."))
+
+
 def test_a_chat_whose_models_are_all_in_branches_is_summarized_to_fit_them():
     sim = Simulator(respond=lambda request: "Noted." if request.system == "Reply." else "THE SUMMARY")
     both = Parallel("p", branches={"reply": Loop("reply", prompt="Reply.", context_tokens=4000)}, next="pick")

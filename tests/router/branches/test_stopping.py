@@ -5,7 +5,7 @@ from collections import Counter
 from decimal import Decimal
 
 import pytest
-from branch_tools import item_in, over, until
+from branch_tools import item_in, listing, over, until
 from support import ruling
 
 from tierroute import (
@@ -15,14 +15,17 @@ from tierroute import (
     DataPolicy,
     Edge,
     Function,
+    Hook,
     Loop,
     Parallel,
     Permissions,
     Prompt,
+    Quota,
     Ref,
     Reject,
     Review,
     Router,
+    ToolError,
     WorkflowError,
     tool,
 )
@@ -194,6 +197,52 @@ def test_a_refusal_is_never_collected_and_bars_models():
     assert (router.run("Go.").subtype, len(sim.requests)) == ("error_refusal", 1)
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_refusal_counts_even_if_its_branch_is_still_handing_off_when_another_fails(shop, is_nested):
+    left = []
+    hand_off = Call("hand_off", tool=shop.refund, arguments={"order_id": "A1"})
+    work = Router(Prompt("work", next=Edge("hand_off", on="error")), hand_off, hooks=[Hook("StepStop", left.append)])
+    branches = {"work": Parallel("in", branches={"work": work}) if is_nested else work, "guard": guard(lambda: left)}
+    sim = Simulator(Reply(stop_reason="refusal"), "Another model answers.")
+    both = Parallel("p", branches=branches, next=Edge("again", on="error"))
+
+    assert Router(both, Prompt("again"), client=sim.async_client()).run("Go.").subtype == "error_refusal"
+    assert len(sim.requests) == 1
+
+
+def test_a_call_that_waits_for_a_quota_is_not_sent_once_a_sibling_has_failed():
+    sim = Simulator(respond=lambda _: "Done.", latency=0.5)
+    branches = {"a": Prompt("a"), "b": Prompt("b"), "guard": guard(lambda: sim.peak_in_flight)}
+    room_for_one = [Quota("all", usd=0.06)]
+    result = Router(Parallel("p", branches=branches), quotas=room_for_one, client=sim.async_client()).run("Go.")
+    assert (result.subtype, len(sim.requests)) == ("error_rejected", 1)
+
+
+def test_no_write_follows_one_that_fails_its_step(tmp_path):
+    tried = []
+
+    @tool(writes=True)
+    def pay(order_id: str) -> str:
+        """Pay it."""
+        tried.append(order_id)
+        raise ToolError("the account is closed")
+
+    router, _ = over([*"abcd"], paying(pay), router=ALLOW | {"store": tmp_path / "runs.db"})
+    assert (router.run("Go.").subtype, tried) == ("error_tool", ["a"])
+
+
+def test_a_finished_branch_is_stored_while_its_siblings_go_on(tmp_path):
+    async def slow(ctx):
+        async with asyncio.timeout(5):
+            while "QUICK" not in str(await router.aexport(ctx.run_id)):  # noqa: ASYNC110 (the store has no event)
+                await asyncio.sleep(0.01)
+        return "SLOW"
+
+    branches = {"quick": Function("quick", lambda ctx: "QUICK"), "slow": Function("slow", slow)}
+    router = Router(listing([], then="p"), Parallel("p", branches=branches), store=tmp_path / "runs.db")
+    assert router.run("Go.").unwrap() == {"quick": "QUICK", "slow": "SLOW"}
+
+
 def test_a_cancelled_run_leaves_no_branch_running_and_goes_on():
     async def play():
         task = asyncio.create_task(router.arun("Go.", run_id="r"))
@@ -288,6 +337,19 @@ def test_a_write_in_doubt_holds_up_other_writes_and_outranks_a_failure():
 
     assert (doubt.kind, doubt.step, result.subtype) == ("in_doubt", "p/a/pay", "error_rejected")
     assert (made, [write.status for write in result.writes]) == (["a"], ["done"])
+
+
+def test_a_chat_withdraws_the_approved_calls_of_items_that_had_not_begun():
+    @tool(writes=True, idempotent=True, timeout=0.01)
+    async def pay(order_id: str) -> str:
+        """Pay it."""
+        await asyncio.sleep(300)
+
+    router, _ = over([*"abc"], paying(pay))
+    paused = router.thread("c1").send("Pay.")
+    assert router.resume(paused.run_id, approve=[item.id for item in paused.pending]).retryable
+    router.thread("c1").send("No, wait.")
+    assert [each.outcome for each in router.resume(paused.run_id).answers] == ["approved", "withdrawn", "withdrawn"]
 
 
 def test_a_fork_runs_the_branches_again_and_repeats_no_write(shop):
