@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from tierroute.schemas.results import ErrorSubtype
 from tierroute.schemas.spec import Spec, suggest
@@ -18,7 +18,8 @@ class Edge(Spec):
 
     `when` maps a field (`action`, `triage.action`, `facts.price`) to a value, a list of values, or comparisons such
     as `{"gt": 400}`. `on` makes this an edge for errors: a subtype, a list, or `"error"` for any.
-    `max_visits` is how often one run may take this edge.
+    `max_visits` is how often one run may take this edge. With `sample`, only that share of the runs that match
+    take it, such as 0.02. Each run is drawn once, by its id.
     """
 
     to: str
@@ -26,6 +27,7 @@ class Edge(Spec):
     when: Mapping[str, Any] | None = None
     on: str | Sequence[str] = ()
     max_visits: PositiveInt | None = None
+    sample: Annotated[float, Field(ge=0, le=1, strict=True)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,6 +43,11 @@ class Edge(Spec):
     @property
     def tests(self) -> Mapping[str, Any]:
         return self.when or {}
+
+    @property
+    def may_be_passed_over(self) -> bool:
+        """Even by a run that matches it. That holds at any rate of `sample`, so that a new rate breaks no workflow."""
+        return self.max_visits is not None or self.sample is not None
 
 
 @dataclass(frozen=True)

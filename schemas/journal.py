@@ -77,6 +77,8 @@ class RunStarted(_Stamped):
     """The id of the chat that it is a turn of."""
     source: Literal["run", "call"] = "run"
     """A `call` is one call of a wrapped client, which has no workflow."""
+    sample_key: str | None = None
+    """What sampled edges draw by, in place of its name and id."""
 
 
 @dataclass(kw_only=True)
@@ -176,6 +178,22 @@ class Tally:
         return self.agreed / self.asked
 
 
+@dataclass(frozen=True, kw_only=True)
+class Draw:
+    """A run matched the sampled edge with this index and condition, and was `taken` or not.
+
+    If it was, `otherwise` is where it would have gone.
+    """
+
+    edge: int
+    to: str
+    when: str
+    to_review: bool
+    rate: float
+    taken: bool
+    otherwise: str | None = None
+
+
 @dataclass(kw_only=True)
 class StepFinished(_Stamped):
     """A checkpoint: how a visit ended, and where the run goes next."""
@@ -199,6 +217,7 @@ class StepFinished(_Stamped):
     edge: int | None = None
     to: str | None = None
     why: str = ""
+    draws: tuple[Draw, ...] = ()
 
 
 @dataclass(kw_only=True)

@@ -12,6 +12,7 @@ from tierroute.schemas.results import Cost, ErrorSubtype, Pending, Value
 
 RunSubtype = Literal["queued", "running", "interrupted", "waiting", "paused", "success", ErrorSubtype]
 RunKind = Literal["run", "call", "thread", "batch"]
+SampleOutcome = Literal["not_drawn", "upheld", "overturned", "failed", "open", "fallback_upheld", "fallback_overturned"]
 OPEN_SUBTYPES = ("queued", "running", "interrupted", "waiting", "paused")
 
 
@@ -36,6 +37,31 @@ class SpendLine(NamedTuple):
     unconfirmed_usd: Decimal
 
 
+class Hop(NamedTuple):
+    """Where a run went from a step, which may have `failed`. `to` is `None` where it ended."""
+
+    step: str
+    to: str | None
+    failed: bool
+
+
+class SampleLine(NamedTuple):
+    """A run matched a sampled edge that leads to a review, and what came of that."""
+
+    step: str
+    to: str
+    when: str
+    rate: float
+    outcome: SampleOutcome
+
+
+class RunRoute(NamedTuple):
+    """What an audit needs of a run. It and its parts are stored as lists, so new fields go last."""
+
+    hops: list[Hop]
+    samples: list[SampleLine]
+
+
 class RunInfo(Value):
     """One line of a list of runs. A run is `queued` while it waits for a worker, and `interrupted` if its worker died.
 
@@ -48,6 +74,7 @@ class RunInfo(Value):
         kind: A `call` is one call of a wrapped client. A `thread` is a chat's own record, and no run. Nor is a `batch`,
             which notes the message batches of one `batch_id`.
         spend: For sums of cost, once it has stopped. Without it, they read its journal. `model_dump` leaves it out.
+        route: The same, for audits.
     """
 
     run_id: str
@@ -67,6 +94,7 @@ class RunInfo(Value):
     thread: str | None = None
     kind: RunKind = "run"
     spend: list[SpendLine] | None = Field(default=None, exclude=True, repr=False)
+    route: RunRoute | None = Field(default=None, exclude=True, repr=False)
 
 
 class BatchProgress(Value):

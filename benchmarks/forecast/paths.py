@@ -19,6 +19,7 @@ class Position(NamedTuple):
     step: str
     visits: frozenset[tuple[str, int]] = frozenset()
     taken: frozenset[tuple[tuple[str, int], int]] = frozenset()
+    drawn: frozenset[tuple[tuple[str, int], bool]] = frozenset()
 
 
 class PricedPath(NamedTuple):
@@ -78,7 +79,8 @@ class _Merged:
 
     def first_like(self, position: Position) -> Position:
         behind = Counter((self._roles[name], count) for name, count in position.visits)
-        return self._first.setdefault((position.step, position.taken, frozenset(behind.items())), position)
+        likeness = (position.step, position.taken, position.drawn, frozenset(behind.items()))
+        return self._first.setdefault(likeness, position)
 
 
 def _role(workflow: Workflow, assumed: Assumptions, name: str) -> Hashable:
@@ -97,7 +99,7 @@ def _role(workflow: Workflow, assumed: Assumptions, name: str) -> Hashable:
 def _moves(workflow: Workflow, branches: Branches, position: Position) -> Iterator[tuple[Way, Position | None]]:
     name, taken = position.step, dict(position.taken)
     visits = frozenset((Counter(dict(position.visits)) + Counter([name])).items())
-    for way in branches.ways(name, taken):
+    for way in branches.ways(name, taken, dict(position.drawn)):
         if not way.share:
             continue
         if way.to is None or way.edge is None:
@@ -105,7 +107,9 @@ def _moves(workflow: Workflow, branches: Branches, position: Position) -> Iterat
             continue
         key = (name, way.edge)
         used = {key: taken.get(key, 0) + 1} if workflow.steps[name].edges[way.edge].max_visits else {}
-        yield way, Position(way.to, visits, frozenset((taken | used).items()))
+        can_return = way.draws and name in workflow.steps_before(name)
+        drawn = {((name, edge), is_taken) for edge, is_taken in way.draws if can_return}
+        yield way, Position(way.to, visits, frozenset((taken | used).items()), position.drawn | drawn)
 
 
 def _require_few(positions: int) -> None:

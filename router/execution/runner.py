@@ -73,8 +73,9 @@ class GraphRunner:
         return RunStopped(error=self._fault_in_ending())
 
     def _routed(self, finished: StepFinished) -> StepFinished:
+        routes = self._workflow.routes[finished.step]
         try:
-            finished.edge, finished.why = choose(self._workflow.routes[finished.step], finished, self._state)
+            finished.edge, finished.why, finished.draws = choose(routes, finished, self._state)
         except StepFailed as failure:
             return self._routed(self._failed(failure))
         return finished

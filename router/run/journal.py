@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from functools import cache
 
 from tierroute.router.meter.ledger import Queue
+from tierroute.router.run.routes import route_of
 from tierroute.router.run.spend import spend_of
 from tierroute.router.store.lease import HeldLease
 from tierroute.schemas.journal import CallFailed, Entry, RunStarted, RunStopped, SubagentStarted, WorkerLost
@@ -102,6 +103,7 @@ def info_of(state: RunState) -> RunInfo:
         thread=header.thread,
         kind=header.source,
         spend=spend_of(state) if stopped else None,
+        route=route_of(state) if stopped else None,
     )
 
 

@@ -76,6 +76,7 @@ class RunRequest:
     deps: Any = None
     tenant: str | None = None
     tags: Mapping[str, str] | None = None
+    sample_key: str | None = None
 
     async def read(self, workflow: Workflow) -> RunStarted:
         """The run's header. Files and long input are read on a thread, as other runs share the event loop."""
@@ -94,6 +95,7 @@ class RunRequest:
             facts=data_of(self.facts or {}, "facts"),
             tenant=valid_tenant(self.tenant),
             tags=valid_tags(self.tags),
+            sample_key=self.sample_key,
         )
 
 

@@ -231,7 +231,7 @@ def _shadowed_edge_faults(workflow: Workflow, step: BaseStep) -> Faults:
 
 
 def _shadows(earlier: Route, later: Route) -> bool:
-    if earlier.tests or earlier.edge.max_visits:
+    if earlier.tests or earlier.edge.may_be_passed_over:
         return False
     if not (earlier.edge.errors and later.edge.errors):
         return not (earlier.edge.errors or later.edge.errors)
@@ -309,8 +309,11 @@ def _fact_shape(workflow: Workflow, fields: Sequence[str]) -> Shape:
 
 
 def _ending_faults(workflow: Workflow, step: BaseStep) -> Faults:
-    """A step that always ends the run must be able to give its output type. Other endings are held to it in the run."""
-    if workflow.output is None or any(not edge.errors for edge in step.edges):
+    """A step that ends the run, unless that is sampled, must be able to give its output type.
+
+    Other endings are held to it in the run.
+    """
+    if workflow.output is None or any(not edge.errors and edge.sample is None for edge in step.edges):
         return
     makers = workflow.producers_after(step.name)
     if any(maker.name in workflow.classifiers for maker in makers):
@@ -328,7 +331,7 @@ def _unsure_faults(workflow: Workflow, step: BaseStep) -> Faults:
         field = ".".join(test.fields)
         return test.source in (None, step.name) and field in unsure and test.holds_for(unsure[field])
 
-    routes = (route for route in workflow.routes[step.name] if not route.edge.errors)
+    routes = (route for route in workflow.routes[step.name] if not route.edge.errors and route.edge.sample is None)
     if not any(all(map(takes_unsure, route.tests)) for route in routes):
         yield step.fault("it needs an edge for the messages that it is not sure of, with when: {sure: false}", "next")
 
@@ -337,7 +340,7 @@ def _label_faults(workflow: Workflow, step: BaseStep, classifier: LinearModel) -
     """Each label with which the run can end here must fit the router's output."""
     if workflow.output is None:
         return
-    routes = [route for route in workflow.routes[step.name] if not (route.edge.errors or route.edge.max_visits)]
+    routes = [route for route in workflow.routes[step.name] if not (route.edge.errors or route.edge.may_be_passed_over)]
     for label in classifier.labels:
         if any(all(_takes_label(step, test, label) for test in route.tests) for route in routes):
             continue

@@ -261,7 +261,7 @@ class Workflow:
 
     def can_end(self, name: str) -> bool:
         """Whether the step may succeed and match no edge. Only single tests of listed values prove otherwise."""
-        routes = [r for r in self.routes[name] if not r.edge.errors and r.edge.max_visits is None]
+        routes = [r for r in self.routes[name] if not r.edge.errors and not r.edge.may_be_passed_over]
         if any(not route.tests for route in routes):
             return False
         tests = [route.tests[0] for route in routes if len(route.tests) == 1 and route.tests[0].source is None]
@@ -316,7 +316,8 @@ class Workflow:
         return False
 
     def _routes(self, step: BaseStep) -> list[Route]:
-        return [Route(edge, tests_of(edge, self.steps), self.steps[edge.to].calls_models) for edge in step.edges]
+        ways = ((edge, self.steps[edge.to]) for edge in step.edges)
+        return [Route(edge, tests_of(edge, self.steps), to.calls_models, bool(to.as_reviewer)) for edge, to in ways]
 
     def _draft_type(self, review: BaseStep) -> Any:
         producers = self.producers_before(review.name, drafts=True)

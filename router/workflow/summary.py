@@ -7,6 +7,7 @@ from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.money import exact_arithmetic
 from tierroute.schemas.spec import exact
 from tierroute.steps.costs.ceiling import Spend, WorstCase, dollars
+from tierroute.steps.edges.routing import percent
 from tierroute.steps.kinds.base import Reviewer
 
 
@@ -68,7 +69,8 @@ def _chart(workflow: Workflow, within: str = "") -> list[str]:
     for name, node in nodes.items():
         for route in workflow.routes[name]:
             bound = f"(max_visits {route.edge.max_visits})" if route.edge.max_visits else ""
-            label = " ".join(filter(None, [str(route).replace('"', ""), bound]))
+            sample = "" if route.edge.sample is None else f"(sample {percent(route.edge.sample)})"
+            label = " ".join(filter(None, [str(route).replace('"', ""), sample, bound]))
             arrow = ("-.->" if route.edge.errors else "-->") + (f'|"{_escape(label)}"|' if label else "")
             lines.append(f"{node} {arrow} {nodes[route.edge.to]}")
         if workflow.can_end(name) and not within:

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from tierroute.schemas.edges import Edge
-from tierroute.schemas.journal import StepFinished
+from tierroute.schemas.journal import Draw, StepFinished
 from tierroute.steps.edges.references import MISSING, descend, field_of
+from tierroute.steps.edges.sampling import is_drawn
 from tierroute.steps.outcomes import StepFailed
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.tools.arguments import (
@@ -78,13 +79,14 @@ class Route:
     edge: Edge
     tests: Sequence[Condition]
     leads_to_model: bool
+    leads_to_review: bool
 
     def __str__(self) -> str:
         conditions = [f"on {' or '.join(self.edge.errors)}"] if self.edge.errors else []
         return " and ".join([*conditions, *map(str, self.tests)])
 
     def pin(self) -> list[Any]:
-        """What a run that has entered its step depends on, as JSON data."""
+        """What a run that has entered its step depends on, as JSON data. `sample` may change, as `max_visits` may."""
         return [
             self.edge.to,
             list(self.edge.errors),
@@ -92,9 +94,18 @@ class Route:
         ]
 
 
-def choose(routes: Sequence[Route], done: StepFinished, state: RunState) -> tuple[int | None, str]:
-    """The index of the first route that matches, if any, and the reason in words."""
+class Choice(NamedTuple):
+    """The index of the edge to take, if any, the reason in words, and the draws on the way to it."""
+
+    edge: int | None
+    why: str
+    draws: tuple[Draw, ...]
+
+
+def choose(routes: Sequence[Route], done: StepFinished, state: RunState) -> Choice:
+    """The first route that matches, and that has the run in its sample if it takes one."""
     misses = []
+    draws: tuple[Draw, ...] = ()
     for index, route in enumerate(routes):
         if not _is_for(route.edge, done):
             continue
@@ -106,8 +117,36 @@ def choose(routes: Sequence[Route], done: StepFinished, state: RunState) -> tupl
             continue
         found = [f"{done.step} ended with {done.error.subtype}"] if done.error else []
         found += [_observed(test, value) for test, value in zip(route.tests, values, strict=True)]
-        return index, " and ".join(found) or (f"otherwise ({'; '.join(misses)})" if misses else "always")
-    return None, "; ".join(misses) or "no edge leads on"
+        if route.edge.sample is not None:
+            draws += (draw := _draw(routes, index, route.edge.sample, done, state),)
+            if not draw.taken:
+                misses.append(f"not {route.edge.to}, as the run is not in its {percent(draw.rate)} sample")
+                continue
+            found.append(f"the run is in the {percent(draw.rate)} sample")
+        return Choice(index, " and ".join(found) or (f"otherwise ({'; '.join(misses)})" if misses else "always"), draws)
+    return Choice(None, "; ".join(misses) or "no edge leads on", draws)
+
+
+def percent(rate: float) -> str:
+    return f"{rate * 100:g}%"
+
+
+def _draw(routes: Sequence[Route], index: int, rate: float, done: StepFinished, state: RunState) -> Draw:
+    """A later visit keeps the rate of the first, which may have changed while the run was paused."""
+    earlier = (draw for visit in state.finished if visit.step == done.step for draw in visit.draws)
+    rate, route = next((draw.rate for draw in earlier if draw.edge == index), rate), routes[index]
+    taken = is_drawn(state, done.step, index, rate)
+    draw = Draw(edge=index, to=route.edge.to, when=str(route), to_review=route.leads_to_review, rate=rate, taken=taken)
+    return replace(draw, otherwise=_unsampled_way(routes, done, state)) if taken else draw
+
+
+def _unsampled_way(routes: Sequence[Route], done: StepFinished, state: RunState) -> str | None:
+    for index, route in enumerate(routes):
+        if route.edge.sample is None and _is_for(route.edge, done):
+            values = [_value(test, done, state) for test in route.tests]
+            if not _obstacle(route, index, values, done, state):
+                return route.edge.to
+    return None
 
 
 def _is_for(edge: Edge, done: StepFinished) -> bool:

@@ -88,6 +88,8 @@ class StepRewriter:
         tests = edge.get("when") or {}
         if field in tests:
             raise InputError(f"an edge into {self._template.name!r} already tests {field!r}; take that test out")
+        if edge.get("sample") is not None:  # It would become several edges, each with a draw of its own.
+            raise InputError(f"a sampled edge leads into {self._template.name!r}; put a step between the two")
         for model, categories in () if edge.get("on") else policy.routes.items():
             values = self._template.categories(field, categories)
             yield edge | {"to": self._entry(model), "when": {**tests, field: values}}

@@ -18,6 +18,7 @@ from tierroute.steps.values.shapes import Shape
 Data = dict[str, Any]
 
 _BY_TIER = ("name", "model", "next", "budget", "effort", "max_tokens", "sees", "votes")
+_CONDITIONS = ("when", "on", "sample")
 
 
 def edges_of(step: Data) -> list[Data]:
@@ -70,7 +71,8 @@ class WorkflowTemplate:
         return [name, *(other for other in others if task(other) == task(name))]
 
     def _check_of(self, name: str) -> Data | None:
-        always = (edge for edge in edges_of(self._by_name[name]) if not edge.get("on") and not edge.get("when"))
+        unsampled = (edge for edge in edges_of(self._by_name[name]) if edge.get("sample") is None)
+        always = (edge for edge in unsampled if not edge.get("on") and not edge.get("when"))
         after = next((self._by_name[edge["to"]] for edge in always), None)
         return after if after and after["kind"] == "function" else None
 
@@ -96,7 +98,7 @@ class WorkflowTemplate:
         """In words, the edges to a higher tier, which no copy keeps."""
         higher = self._tiers_like(self.name)[1:]
         return [
-            f"{name} to {edge['to']}" + "".join(f" {key} {as_text(edge[key])}" for key in ("when", "on") if key in edge)
+            f"{name} to {edge['to']}" + "".join(f" {key} {as_text(edge[key])}" for key in _CONDITIONS if key in edge)
             for name, step in self._by_name.items()
             for edge in edges_of(step)
             if name in self.replaced and edge["to"] in higher

@@ -138,7 +138,7 @@ class WorkflowDesign(Design):
         deps = await call_user_code(self._make_deps) if self._make_deps else None
         started, by_run = time.perf_counter(), dict[str, Result[Any]]()
         try:
-            async with aclosing(Player(engine, case, deps, account).results()) as results:
+            async with aclosing(Player(engine, case, repeat, deps, account).results()) as results:
                 async for result in results:
                     by_run[result.run_id] = result
                     if backend.failure:  # The trial is dropped, so later turns would be paid for in vain.

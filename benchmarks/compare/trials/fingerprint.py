@@ -39,6 +39,7 @@ from tierroute.router.lifecycle.setup import Setup
 from tierroute.router.meter.retries.throttle import Throttles
 from tierroute.router.router import Router
 from tierroute.router.workflow.graph import Workflow
+from tierroute.schemas.edges import Edge
 from tierroute.schemas.limits import DataPolicy
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.kinds.linear_model import LinearModel
@@ -161,6 +162,8 @@ def _object_parts(value: Any) -> list[Any]:
     """A library's client, lock or connection holds what differs in each process, so only its type counts."""
     if isinstance(value, DataPolicy):  # With no new option set, as the release had it, so that its trials are found.
         return [type(value), *(field for field in _fields(value) if field != ("zero_retention", False))]
+    if isinstance(value, Edge):  # Likewise.
+        return [type(value), *(field for field in _fields(value) if field != ("sample", None))]
     if dataclasses.is_dataclass(value):
         return [type(value), *_fields(value)]
     if isinstance(value, SimpleNamespace) or not _is_library(type(value)):

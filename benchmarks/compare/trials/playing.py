@@ -36,14 +36,17 @@ class _Accountant(Listener):
 class Player:
     """The user of one trial. All of its turns share the deps, the cap and the case's replies."""
 
-    def __init__(self, engine: Engine, case: Case, deps: Any, account: Account) -> None:
+    def __init__(self, engine: Engine, case: Case, repeat: int, deps: Any, account: Account) -> None:
         self._engine, self._case, self._replies = engine, case, iter(case.replies)
         self._deps, self._listener, self._cap = deps, _Accountant(account), account.quota()
+        # Runs get random ids here. By this key, every design and every replay samples the same trials.
+        self._sample_key = f"{case.id} {repeat}"
 
     async def results(self) -> AsyncGenerator[Result[Any], None]:
         """One for each message, up to the first that fails. A message that answers a question gives that run again."""
         if not self._case.earlier:
-            request = RunRequest(self._case.message or self._case.text, history=self._case.history, deps=self._deps)
+            message = self._case.message or self._case.text
+            request = RunRequest(message, history=self._case.history, deps=self._deps, sample_key=self._sample_key)
             yield await self._seen_through(await self._engine.start(request, self._listener, cap=self._cap))
             return
         for turn, delivery in await self._turns():
@@ -62,6 +65,7 @@ class Player:
         for number, message in enumerate([*self._case.earlier, self._case.message or self._case.text]):
             header = await RunRequest(message, chat.run_id_for(str(number))).read(engine.workflow)
             header.thread, header.earlier = chat.thread, ChatHistory(max_tokens=HISTORY_TOKENS)
+            header.sample_key = f"{self._sample_key} turn {number}"
             turns.append((Turn(engine, queue, header, inputs), Delivery(header.run_id, None)))
         return turns
 
