@@ -16,4 +16,4 @@ def is_drawn(state: RunState, step: str, edge: int, rate: float) -> bool:
     header = state.root.header
     run = header.sample_key or [header.name, header.origin or header.run_id]
     point = int(digest("sample", run, without_items(state.prefix), step, edge)[:_HEX_DIGITS], 16)
-    return point < rate * 16**_HEX_DIGITS
+    return point / (1 << 4 * _HEX_DIGITS) < rate

@@ -2,10 +2,11 @@
 
 import pytest
 from scipy.stats import binom
-from support import ruling, scripted
+from support import Decision, ruling, scripted
 
 from tierroute import (
     Ask,
+    Case,
     Each,
     Edge,
     Function,
@@ -70,7 +71,9 @@ def test_only_runs_that_match_are_drawn_and_the_reason_is_given():
 
 
 def test_a_run_is_drawn_once_however_many_visits_and_items_it_has():
-    cycle = Router(noted("a", next=[Edge("x", sample=0.5), "b"]), noted("x", next="b"), noted("b", next=Edge("a", max_visits=3)))
+    cycle = Router(
+        noted("a", next=[Edge("x", sample=0.5), "b"]), noted("x", next="b"), noted("b", next=Edge("a", max_visits=3))
+    )
     assert {cycle.run("Go.", run_id=f"r{number}").path.count("x") for number in range(20)} == {0, 4}
     inner = Router(noted("a", next=Edge("x", sample=0.5)), Function("x", lambda ctx: "drawn"))
     items = Router(Function("list", lambda ctx: [1, 2, 3], next="each"), Each("each", over=Ref("list"), run=inner))
@@ -109,20 +112,24 @@ def test_checks_know_that_a_sampled_edge_may_be_passed_over():
     with pytest.raises(WorkflowError, match="has no bound"):
         Router(noted("a", next=Edge("a", sample=0.5)))
     with pytest.raises(WorkflowError, match="it ends the run with"):
-        scripted([Prompt("a", next=Edge("b", sample=0.5)), Prompt("b", output=list[int])], output=list[int])
+        scripted([Prompt("a", next=Edge("b", sample=0.5)), Prompt("b", output=Decision)], output=Decision)
 
 
 def test_a_draft_is_streamed_and_withdrawn_if_its_review_replaces_it():
     steps = [Prompt("answer", next=Edge("review", sample=1)), Review("review")]
     router, _ = scripted(steps, "Wrong.", ruling("replaced", "Right."))
     events = list(router.stream("Go."))
-    assert "".join(event.text for event in events if event.type == "text") == "Wrong."
+    assert "".join(event.text for event in events if event.type == "text_delta") == "Wrong."
     assert [event.step for event in events if event.type == "text_withdrawn"] == ["answer"]
     assert events[-1].output == "Right."
 
 
+def forecast_of(router, **options):
+    return forecast(router, ["Go."], encoding="cl100k_base_offline", **options)
+
+
 def visits(router, **options):
-    return {step.step: step.visits for step in forecast(router, ["Go."], **options).steps}
+    return {step.step: step.visits_per_message for step in forecast_of(router, **options).steps}
 
 
 def test_a_forecast_takes_the_rate_of_the_runs_that_reach_the_edge():
@@ -131,7 +138,7 @@ def test_a_forecast_takes_the_rate_of_the_runs_that_reach_the_edge():
     edges = [Edge("big", when={"output": "?"}), Edge("review", sample=0.1)]
     router, _ = scripted([Prompt("answer", next=edges), Prompt("big"), Review("review")])
     assert visits(router, shares={"answer": {"big": 0.2}}) == pytest.approx({"answer": 1, "big": 0.2, "review": 0.08})
-    assert visits(router, shares=forecast(router, ["Go."]).assumptions.shares) == pytest.approx(visits(router))
+    assert visits(router, shares=forecast_of(router).assumptions.shares) == pytest.approx(visits(router))
 
 
 def test_a_forecast_reviews_again_what_a_sampled_review_sends_back():
@@ -141,9 +148,10 @@ def test_a_forecast_reviews_again_what_a_sampled_review_sends_back():
 
 @pytest.mark.parametrize("earlier", [{}, {"earlier": ["Hello."]}])
 def test_a_comparison_samples_the_same_trials_in_each_design_and_replays_them(tmp_path, earlier):
-    from tierroute import Case
-
-    cases = [Case(id=f"c{number}", text=f"Case {number}.", expected="An answer.", **earlier) for number in range(12)]
+    cases = [
+        Case(id=f"c{number}", text=f"Case {number}.", expected={"output": "An answer."}, **earlier)
+        for number in range(12)
+    ]
     (one, sim), (other, other_sim) = reviewed(0.5), reviewed(0.5, name="other")
     compare({"one": one, "other": other}, cases, max_usd=50, record=tmp_path / "tape")
     drawn, drawn_too = (sorted(r.text for r in each.requests if "opus" in r.model) for each in (sim, other_sim))

@@ -156,6 +156,20 @@ def test_an_edge_to_a_higher_tier_that_the_policy_replaces_is_pointed_out():
     assert re.search("solve to big when .*legal", note)
 
 
+def test_each_tier_keeps_a_sampled_review():
+    sampled = "passes, next: [{to: review, sample: 0.02}]}\n  - {name: review, kind: review}"
+    Path("flow.yaml").write_text(FLOW.replace("passes}", sampled))
+    calibrate(table("check")).write_workflow("flow.yaml", "new.yaml", step="solve")
+    diagram = Router.from_file("new.yaml", client=Simulator().async_client()).mermaid()
+    assert diagram.count("(sample 2%)") == diagram.count("<br>function") > 1
+
+
+def test_a_sampled_edge_is_not_split_into_several_draws():
+    Path("flow.yaml").write_text(WITH_CATEGORY.replace("next: solve", "next: [{to: solve, sample: 0.5}]"))
+    with pytest.raises(InputError, match="a sampled edge leads into 'solve'"):
+        calibrate(table("category")).write_workflow("flow.yaml", "new.yaml")
+
+
 def test_a_dearer_model_gets_a_larger_budget_and_no_effort_that_it_rejects():
     Path("flow.yaml").write_text(FLOW.replace("next: test", "effort: low\n    budget: {usd: 0.1}\n    next: test"))
     calibrate(table("check")).write_workflow("flow.yaml", "new.yaml")
