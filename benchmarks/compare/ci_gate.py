@@ -8,13 +8,13 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from tierroute.benchmarks.compare.comparison import Comparison
-from tierroute.benchmarks.compare.results.headline import sentence
+from tierroute.benchmarks.compare.results.recommendation import MIN_SCORED as MIN_SCORED
 from tierroute.benchmarks.compare.results.report import Contrast, DesignReport
 from tierroute.benchmarks.compare.results.trial import CAPPED
+from tierroute.benchmarks.compare.results.wording import sentence
 from tierroute.schemas.errors import InputError
 
 Status = Literal["pass", "regression", "broken", "inconclusive"]
-MIN_SCORED = 0.9
 
 _EXIT_CODES: dict[Status, int] = {"broken": 2, "regression": 1, "inconclusive": 3, "pass": 0}  # The gravest first.
 _BY_VERDICT: dict[str, Status] = {"better": "pass", "non_inferior": "pass", "worse": "regression"}

@@ -13,7 +13,8 @@ class Comparison(ComparisonReport):
     `labelled` and `trials` are left out of its JSON.
 
     Attributes:
-        headline: The verdict in a sentence or two.
+        recommendation: The design to ship, if the cases show one, and why.
+        headline: The recommendation's reason, as one paragraph.
         complete: Whether every trial was run. The cap can stop a comparison early.
         trials: For each design, by name, its trials in the order of the cases and then of the repeats.
     """

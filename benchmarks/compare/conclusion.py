@@ -1,4 +1,4 @@
-"""Puts a comparison together from its trials: the figures, the contrasts, the headline and the warnings."""
+"""Puts a comparison together from its trials: the figures, the contrasts, the recommendation and the warnings."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,13 +8,17 @@ from tierroute.benchmarks.cases.matching import MISSING, label
 from tierroute.benchmarks.compare.comparison import Comparison
 from tierroute.benchmarks.compare.results.contrasts import Trials, contrasts, is_routed, is_single, mix_for
 from tierroute.benchmarks.compare.results.figures import NO_ANSWER, report_on
-from tierroute.benchmarks.compare.results.headline import headline
+from tierroute.benchmarks.compare.results.gates import failed_gates
+from tierroute.benchmarks.compare.results.recommendation import all_are_bad, recommend
 from tierroute.benchmarks.compare.results.report import DesignReport
 from tierroute.benchmarks.compare.results.trial import CAPPED
 from tierroute.benchmarks.compare.trials.designs import Design
 from tierroute.schemas.money import exact_arithmetic
 
 _ESCALATE = "escalate"
+_ALL_BAD = (
+    "Every design gets most cases wrong, so a good verdict means little. Check the labels and the scorer."
+)
 
 
 @exact_arithmetic
@@ -35,12 +39,14 @@ def conclude(
         each.model_copy(update={"mix": mix_for(each.name, singles, trials)}) if each.name in routed else each
         for each in reports
     ]
+    baseline = trials[designs[0].name]
+    gates = {each.name: [*failed_gates(each, trials[each.name], baseline, cases, escalation)] for each in reports}
+    reports = [each.model_copy(update={"failed_gates": gates[each.name]}) for each in reports]
     found = contrasts([(designs[0].name, design.name) for design in designs[1:]], trials, cases, margin)
-    known = {(each.baseline, each.design): each for each in found}
-    one_model = contrasts([(name, single) for name in routed for single in singles], trials, cases, margin)
-    one_model = [known.get((each.baseline, each.design), each) for each in one_model]
+    recommendation = recommend(reports, trials, cases, margin)
     return Comparison(
-        headline=headline(reports, found, one_model, margin),
+        recommendation=recommendation,
+        headline=recommendation.reason.replace("\n", " "),
         simulated=any(report.simulated for report in reports),
         complete=not any(CAPPED in report.dropped for report in reports),
         cases=len(labelled),
@@ -52,6 +58,7 @@ def conclude(
             *(text for each in reports for text in _warnings(each, trials)),
             *_said_once(designs),
             *_at_batch_prices(trials),
+            *([_ALL_BAD] if found and all_are_bad(reports) else []),
         ],
         labelled=labelled,
         trials=trials,

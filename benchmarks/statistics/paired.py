@@ -33,7 +33,7 @@ def paired(units: Sequence[Unit], *, confidence: float = 0.95) -> Paired:
     """The design's accuracy less the baseline's, over all trials. There is at least one unit."""
     gains, losses = _both_ways(units)
     low, high = gains.lower_bound(confidence), -losses.lower_bound(confidence)
-    p_value = _sign_flip_test([unit.design - unit.baseline for unit in units])
+    p_value = sign_flip_test([unit.design - unit.baseline for unit in units])
     if p_value > 1 - confidence:
         # The score interval is approximate. It may not rule out a tie that the exact test allows.
         low, high = min(low, 0.0), max(high, 0.0)
@@ -48,7 +48,7 @@ def _both_ways(units: Sequence[Unit]) -> tuple[Sample, Sample]:
     )
 
 
-def _sign_flip_test(leads: Sequence[int]) -> float:
+def sign_flip_test(leads: Sequence[int]) -> float:
     """Two-sided and exact, were each lead as likely to go the other way. On single cases it is McNemar's test."""
     import numpy as np
     from scipy.stats import binom

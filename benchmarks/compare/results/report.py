@@ -66,6 +66,7 @@ class DesignReport(Value):
         reached: The trials that called each model.
         paths: The trials that took each way through the steps, which are joined by " > ".
         confusion: For each expected field, the trials by expected value and then by the value given.
+        failed_gates: What bars it from being recommended, in words: must-pass cases, or missed escalations.
     """
 
     name: str
@@ -99,6 +100,7 @@ class DesignReport(Value):
     review: ReviewEffect | None
     confusion: dict[str, dict[str, dict[str, int]]]
     mix: Mix | None = None
+    failed_gates: list[str] = Field(default_factory=list)
 
 
 class Contrast(Value):
@@ -128,9 +130,22 @@ class Contrast(Value):
     cost_ratio: float | None
 
 
+class Recommendation(Value):
+    """What to ship: the cheapest design that passes the gates and is shown to be as good as the best.
+
+    Attributes:
+        design: Its name, or `None` if the cases show no such design.
+        reason: For people, with one point to a line. The first is the advice, which may be to keep a design for now.
+    """
+
+    design: str | None
+    reason: str
+
+
 class ComparisonReport(Value):
     """The data of a `Comparison`, which describes these fields. Its page and its saved form are made from them."""
 
+    recommendation: Recommendation = Recommendation.model_construct(design=None, reason="No design is recommended.")
     headline: str
     simulated: bool
     complete: bool

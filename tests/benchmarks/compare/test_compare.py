@@ -222,7 +222,7 @@ def test_a_case_of_the_wrong_shape_is_refused(fields, problem):
 def test_the_headline_names_the_most_accurate_design_even_if_two_others_come_first():
     right = {"first": 80, "poor": 20, "poorer": 10, "best": 83}
     result = compare({name: right_on(range(count)) for name, count in right.items()}, numbered(100))
-    assert result.headline.endswith("best got the most right, 83 of 100.")
+    assert "best got 83 of 100 right" in result.headline
 
 
 def test_a_fault_that_a_retry_gets_past_drops_nothing():
@@ -589,7 +589,7 @@ def with_baselines(desk):
 def test_one_model_that_is_as_good_and_cheaper_is_said_first():
     desk, _ = cascade(lambda request: ROUTE if "workflow:output" in request.text else ESCALATE)
     result = compare(with_baselines(desk), numbered(30), margin=0.3)
-    assert result.headline.startswith("One model is enough: haiku ")
+    assert result.headline.startswith("One model is enough. Ship haiku: ")
     assert (result.designs[2].correct, list(result.designs[2].reached)) == (30, ["claude-opus-5-5"])
 
 

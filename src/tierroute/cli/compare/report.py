@@ -9,6 +9,7 @@ from tierroute.benchmarks.cases.warnings import some_of
 from tierroute.benchmarks.compare.ci_gate import Gate
 from tierroute.benchmarks.compare.comparison import Comparison
 from tierroute.benchmarks.compare.results.figures import NO_ANSWER
+from tierroute.benchmarks.compare.results.recommendation import caveat_on
 from tierroute.benchmarks.compare.results.report import Contrast, DesignReport
 from tierroute.cli.shared.terminal import SIMULATED, one_line, say, say_table
 from tierroute.schemas.money import exact_arithmetic
@@ -25,7 +26,10 @@ def show_comparison(comparison: Comparison) -> None:
     if comparison.simulated:
         _paragraph(SIMULATED, fg="yellow")
         say()
-    _paragraph(comparison.headline, bold=True)
+    advice, *points = comparison.recommendation.reason.split("\n")
+    _paragraph(advice, bold=True)
+    for point in points:
+        _paragraph(point)
     if not comparison.complete:
         _paragraph("The cap stopped the comparison early. With a higher --max-usd, it goes on.", fg="yellow")
     rows, designs = list(_rows(comparison)), comparison.designs
@@ -33,8 +37,8 @@ def show_comparison(comparison: Comparison) -> None:
     for start in range(0, len(designs), abreast):
         say()
         _table(rows, designs[start : start + abreast])
-    for found in comparison.comparisons:
-        _show_contrast(found)
+    for found, design in zip(comparison.comparisons, designs[1:], strict=True):
+        _show_contrast(found, design)
     for design in designs:
         _show_details(design)
     for warning in comparison.warnings:
@@ -106,9 +110,10 @@ def _table(rows: Iterable[Row], designs: Sequence[DesignReport]) -> None:
     say_table(header, cells, align="<" + ">" * len(designs))
 
 
-def _show_contrast(found: Contrast) -> None:
+def _show_contrast(found: Contrast, design: DesignReport) -> None:
     say()
-    _paragraph(f"{found.design} against {found.baseline}: {found.verdict}", bold=True)
+    caveat = f", but {why}" if (why := caveat_on(found, design)) else ""
+    _paragraph(f"{found.design} against {found.baseline}: {found.verdict}{caveat}", bold=True)
     if found.difference is None:
         return
     low, high = (100 * bound for bound in found.interval)
