@@ -16,9 +16,7 @@ from tierroute.benchmarks.compare.trials.designs import Design
 from tierroute.schemas.money import exact_arithmetic
 
 _ESCALATE = "escalate"
-_ALL_BAD = (
-    "Every design gets most cases wrong, so a good verdict means little. Check the labels and the scorer."
-)
+_ALL_BAD = "Every design gets most cases wrong, so a good verdict means little. Check the labels and the scorer."
 
 
 @exact_arithmetic

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tierroute.benchmarks.compare.comparison import Comparison as Comparison
     from tierroute.benchmarks.compare.results.report import Contrast as Contrast
     from tierroute.benchmarks.compare.results.report import DesignReport as DesignReport
+    from tierroute.benchmarks.compare.results.report import Recommendation as Recommendation
     from tierroute.benchmarks.compare.results.trial import Trial as Trial
     from tierroute.benchmarks.compare.saved import saved as saved
     from tierroute.benchmarks.compare.trials.designs import Attempt as Attempt
@@ -195,6 +196,7 @@ _HOMES = {
     "Proposal": "schemas.results",
     "Quota": "schemas.limits",
     "ReceiptLine": "schemas.results",
+    "Recommendation": "benchmarks.compare.results.report",
     "Ref": "schemas.edges",
     "Reject": "schemas.errors",
     "Response": "router.backend.protocol",

@@ -105,17 +105,18 @@ def _percentile(values: list[float], percent: int) -> float | None:
     return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
 
 
+def escalation_of(trial: Trial, case: Case, escalation: Mapping[str, Any]) -> tuple[bool, bool] | None:
+    """Whether it should have escalated and whether it did, if the case says. With no answer, it did not."""
+    expected = {path.casefold(): value for path, value in case.expected.items()}
+    if not (tests := [(path, value) for path, value in escalation.items() if path.casefold() in expected]):
+        return None
+    is_due = all(label(expected[path.casefold()]) == label(value) for path, value in tests)
+    did = trial.subtype == "success" and all(matches(value, value_at(trial.output, path)) for path, value in tests)
+    return is_due, did
+
+
 def _escalations(trials: Sequence[Trial], cases: Cases, escalation: Mapping[str, Any]) -> Escalations | None:
-    """A trial with no answer has not escalated."""
-    counts: Counter[tuple[bool, bool]] = Counter()
-    for trial in trials:
-        expected = {path.casefold(): value for path, value in cases[trial.case].expected.items()}
-        if tests := [(path, value) for path, value in escalation.items() if path.casefold() in expected]:
-            is_due = all(label(expected[path.casefold()]) == label(value) for path, value in tests)
-            did = trial.subtype == "success" and all(
-                matches(value, value_at(trial.output, path)) for path, value in tests
-            )
-            counts[is_due, did] += 1
+    counts = Counter(filter(None, (escalation_of(trial, cases[trial.case], escalation) for trial in trials)))
     if not counts:
         return None
     missed, needless = counts[True, False], counts[False, True]

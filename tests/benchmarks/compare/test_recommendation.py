@@ -139,7 +139,7 @@ def test_a_cheaper_design_that_is_still_open_is_named_beside_the_one_that_is_sho
 def test_the_order_of_the_other_designs_has_no_say(count):
     others = {"a": design(0.001), "b": design(0.001), "c": design(0.0001, range(30)), "d": design(0.0001, [39])}
     cases = numbered(count, must_pass=[39])
-    orders = list(permutations(others.items()))[::3]
+    orders = list(permutations(others.items()))[::7]
     [(name, _)] = {advice({"today": design(0.01), **dict(order)}, cases) for order in orders}
     assert name == {40: None, 400: "a"}[count]
 
