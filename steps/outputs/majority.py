@@ -1,7 +1,7 @@
 """Finds the answer that most votes gave. It goes by the answers alone, and never by the order in which they came."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from tierroute.steps.values.json_data import as_number, to_json
@@ -26,8 +26,28 @@ def majority(answers: Sequence[Any], shape: Shape) -> tuple[int, int]:
     reading = _exact_value if _has_more_than_text(shape, _MAX_DEPTH) else _any_value
     wholes = [_compared(answer, shape, reading) for answer in answers]
     by_choice, by_whole = Counter(choices), Counter(wholes)
-    winner = min(range(len(answers)), key=lambda i: (-by_choice[choices[i]], -by_whole[wholes[i]], to_json(answers[i])))
+    texts = [list(_texts(answer)) for answer in answers]
+    by_text = Counter(text for each in texts for text in each)
+
+    def rank(index: int) -> tuple[int, int, int, str]:
+        seconded = sum(by_text[text] - 1 for text in texts[index])
+        return -by_choice[choices[index]], -by_whole[wholes[index]], -seconded, to_json(answers[index])
+
+    winner = min(range(len(answers)), key=rank)
     return winner, by_whole[wholes[winner]]
+
+
+def _texts(data: Any, path: tuple[Hashable, ...] = ()) -> Iterator[Hashable]:
+    """Each with its place. Free text decides no agreement, but a name that most votes read must not lose to a slip."""
+    if isinstance(data, str):
+        yield path, _plain(data)
+    elif isinstance(data, dict | list):
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from _texts(value, (*path, key))
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
 
 
 def _compared(data: Any, shape: Shape, reading: _Reading) -> Hashable | None:
@@ -63,7 +83,7 @@ def _exact_value(value: Any, shape: Shape) -> Hashable | None:
 
 def _any_value(value: Any, shape: Shape) -> Hashable | None:
     """For an output that has only text. To leave that out would make any two answers agree."""
-    return " ".join(value.casefold().split()) if isinstance(value, str) else to_json(value)
+    return _plain(value) if isinstance(value, str) else to_json(value)
 
 
 def _takes_any_text(form: Schema) -> bool:

@@ -135,6 +135,12 @@ def test_votes_that_differ_only_in_an_amount_do_not_lose_to_a_rarer_choice():
     assert (result.output.kind, result.agreement) == ("invoice", {"sort": 0.2})
 
 
+def test_among_votes_that_agree_the_text_that_most_gave_wins():
+    read = [Invoice(vendor=vendor, notes=[note]) for vendor, note in [("Zed", "a"), ("Zed", "b"), ("Acme", "c")]]
+    results = [voted(*answers, output=Invoice) for answers in permutations(read)]
+    assert [(result.output, result.agreement) for result in results] == [(read[0], {"sort": 1})] * 6
+
+
 def test_an_output_with_nothing_but_text_is_compared_by_its_text():
     result = voted(Name(name="Ann Lee"), Name(name="Bo"), Name(name="ann  lee"), output=Name)
     assert (result.output.name, result.agreement) == ("Ann Lee", {"sort": 2 / 3})
