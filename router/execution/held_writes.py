@@ -46,13 +46,22 @@ def _error(held: HeldWrite, why: str, *, retryable: bool = False) -> StepError:
     return StepError(subtype="error_tool", reason=reason, step=held.step, retryable=retryable)
 
 
-def voided_under_answer(state: RunState) -> HeldWrite | None:
-    """A write that the run's answer may announce, though an error has voided it and it was not proposed again."""
+def untrue_answer(state: RunState) -> StepError | None:
+    """Each agent checks its own, since its caller takes that answer at its word."""
+    if not (state.proposals and (dropped := _voided_under_answer(state))):
+        return None
+    reason = f"the answer was drafted while a call to {dropped.notice.call.name} was held, which an error voided"
+    return StepError(subtype="error_tool", reason=reason, step=dropped.step.removeprefix(state.prefix))
+
+
+def _voided_under_answer(state: RunState) -> HeldWrite | None:
+    """A write that the agent's answer may announce, though an error has voided it and it was not proposed again."""
     answer = state.last_outcome
     alive = [(held.notice.call.name, held.notice.call.arguments) for held in state.proposals if not held.is_void]
     for held in state.proposals:
         void, call = held.voided_by, held.notice.call
-        if not (answer and void and void.error and not void.agent) or (call.name, call.arguments) in alive:
+        is_by_own_error = void and void.error and void.agent == state.header.agent
+        if not (answer and void and is_by_own_error) or (call.name, call.arguments) in alive:
             continue
         same = [done for done in state.finished if done.has_output and done.output == answer.output]
         # A model that wrote the same again did so knowing of the void.

@@ -5,7 +5,7 @@ import logging
 from functools import partial
 
 from tierroute.router.execution.effects import StepEffects
-from tierroute.router.execution.held_writes import release, voided_under_answer
+from tierroute.router.execution.held_writes import release, untrue_answer
 from tierroute.router.execution.history_compaction import compact_history
 from tierroute.router.execution.subagent_calls import delegate
 from tierroute.router.run.journal import interruption
@@ -52,7 +52,8 @@ class GraphRunner:
 
     @staticmethod
     async def _walk_of(subagent: AgentScope) -> RunStopped:
-        return await GraphRunner(subagent)._walk()
+        stopped = await GraphRunner(subagent)._walk()
+        return stopped if stopped.error else RunStopped(error=untrue_answer(subagent.state))
 
     async def _walk(self) -> RunStopped:
         while self._state.next_step is not None:
@@ -83,12 +84,8 @@ class GraphRunner:
     async def _with_releases(self, stopped: RunStopped) -> RunStopped:
         if stopped.error or not self._state.proposals:
             return stopped
-        if dropped := voided_under_answer(self._state):
-            reason = (
-                f"the answer was drafted while a call to {dropped.notice.call.name} was held, which an error voided"
-            )
-            return RunStopped(error=StepError(subtype="error_tool", reason=reason, step=dropped.step))
-        return RunStopped(error=await release(self._scope, self._delegate) or self._fault_in_ending())
+        error = untrue_answer(self._state) or await release(self._scope, self._delegate)
+        return RunStopped(error=error or self._fault_in_ending())
 
     async def _visit(self, step: BaseStep) -> StepFinished:
         scope, state = self._scope, self._state

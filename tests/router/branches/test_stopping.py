@@ -321,6 +321,26 @@ def test_a_failed_guard_voids_what_its_sibling_holds(shop):
     assert ([each.status for each in result.proposals], shop.calls) == (["voided"], [])
 
 
+@pytest.mark.parametrize("is_branch", [True, False])
+def test_no_branch_or_subagent_answers_with_a_draft_whose_held_write_was_dropped(shop, is_branch):
+    def check(ctx):
+        raise ConnectionError("the checker is down")
+
+    work = Router(
+        Loop("work", tools=[shop.refund], next="check"),
+        Function("check", check, next=Edge("keep", on="error")),
+        Function("keep", lambda ctx: ctx.outputs["work"]),
+    )
+    as_subagent = Call("p", tool=work.as_tool("work", "Refunds."), arguments={"task": "Refund A1."})
+    result = Router(
+        Parallel("p", branches={"work": work}) if is_branch else as_subagent,
+        permissions=Permissions(allow=["refund"], hold=["refund"]),
+        client=Simulator(ToolUse("refund", {"order_id": "A1"}), "It is refunded.").async_client(),
+    ).run("Refund A1.")
+    assert (result.subtype, shop.calls) == ("error_tool", [])
+    assert "which an error voided" in result.reason
+
+
 def test_a_write_in_doubt_holds_up_other_writes_and_outranks_a_failure():
     made = []
 
