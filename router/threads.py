@@ -84,13 +84,8 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
         raise
 
 
-class _ThisThread(threading.local):
-    """Whether the coroutine that this thread is in has no event loop to wait on."""
-
-    is_driving = False
-
-
-_this_thread = _ThisThread()
+_is_driving = contextvars.ContextVar("tierroute_is_driving", default=False)
+"""Whether this coroutine has no event loop to wait on. Not by thread, which all greenlets of gevent may share."""
 
 
 def on_this_thread(work: Coroutine[Any, Any, Any]) -> Any:
@@ -99,30 +94,30 @@ def on_this_thread(work: Coroutine[Any, Any, Any]) -> Any:
     It may wait only by `sleep`, `blocking` and `in_store`, which then block. That takes no other thread and next to no
     time, and Ctrl-C, context variables and traces work as in any sync code.
     """
-    was_driving, _this_thread.is_driving = _this_thread.is_driving, True
+    token = _is_driving.set(True)
     try:
         return work.send(None)
     except StopIteration as end:
         return end.value
     finally:
-        _this_thread.is_driving = was_driving
+        _is_driving.reset(token)
 
 
 def is_on_this_thread() -> bool:
-    return _this_thread.is_driving
+    return _is_driving.get()
 
 
 def blocking(fn: Callable[..., T], *arguments: Any) -> T:
     """From within `on_this_thread`, call code that is not ours, and may run an event loop of its own."""
-    was_driving, _this_thread.is_driving = _this_thread.is_driving, False
+    token = _is_driving.set(False)
     try:
         return fn(*arguments)
     finally:
-        _this_thread.is_driving = was_driving
+        _is_driving.reset(token)
 
 
 async def sleep(seconds: float) -> None:
-    if _this_thread.is_driving:
+    if _is_driving.get():
         blocking(time.sleep, seconds)
     else:
         await asyncio.sleep(seconds)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from tierroute.router.backend.errors import ApiFailure
+from tierroute.router.backend.protocol import RouterBackend
 from tierroute.router.meter.calls import ModelCall
 from tierroute.router.meter.ledger import Ledger
 from tierroute.router.meter.retries.backoff import given_up, with_retries
@@ -49,11 +50,11 @@ class Chain(Generic[T]):
         attempt: Callable[[ModelCall, float | None], Awaitable[T]],
         *,
         throttles: Throttles,
-        address: str,
+        backend: RouterBackend,
         retries: int,
     ) -> None:
         self._call, self._ledger, self._attempt = call, ledger, attempt
-        self._throttles, self._address, self._retries = throttles, address, retries
+        self._throttles, self._backend, self._retries = throttles, backend, retries
         self._own = StandIn(call.model_id, call.model)
         self._outages: dict[str, ApiFailure] = {}
         self._ends: dict[str, StepFailed | Halt] = {}
@@ -69,6 +70,8 @@ class Chain(Generic[T]):
             try:
                 return await self._ask(model, admission, is_last=not waiting)
             except ApiFailure as failure:
+                if not self._backend.allows_stand_ins:  # No longer: its reader has had a part of this reply.
+                    raise
                 if self._ends_chain(model, failure):
                     # A warm cache or an open breaker put a stand-in first, and the request may be wrong only for that.
                     waiting, hurried = [self._own] if self._own in waiting else [], []
@@ -171,4 +174,4 @@ class Chain(Generic[T]):
         return f"{outage}, and then {failure.reason}" if outage else f"passed over, as {failure.reason}"
 
     def _breaker(self, model: StandIn) -> Breaker:
-        return self._throttles.breakers.of(self._address, model.id)
+        return self._throttles.breakers.of(self._backend.address, model.id)

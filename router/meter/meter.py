@@ -70,8 +70,8 @@ class Meter:
         return with_retries(attempt, self.throttles.of(call.model.id), self.retries, lambda: ledger.seconds_left)
 
     def _chain(self, call: ModelCall, ledger: Ledger) -> Chain[tuple[Reservation, CallAnswered]]:
-        attempt, address = partial(self._attempt, ledger), self.backend.address
-        return Chain(call, ledger, attempt, throttles=self.throttles, address=address, retries=self.retries)
+        attempt = partial(self._attempt, ledger)
+        return Chain(call, ledger, attempt, throttles=self.throttles, backend=self.backend, retries=self.retries)
 
     async def _attempt(
         self, ledger: Ledger, call: ModelCall, patience: float | None = None

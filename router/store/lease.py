@@ -177,8 +177,7 @@ async def hold(store: Store, run_id: str, seconds: float) -> HeldLease:
     held_lease = HeldLease(store, Lease(run_id, math.inf if is_in_memory(store) else seconds))
     try:
         await in_store(store, held_lease.claim)
-        if not is_in_memory(store):
-            _heartbeat(os.getpid()).add(held_lease)
+        keep_renewing(held_lease)
     except BaseException:  # A claim goes through even if its caller is cancelled.
         await let_go(held_lease)
         raise
@@ -186,8 +185,17 @@ async def hold(store: Store, run_id: str, seconds: float) -> HeldLease:
 
 
 async def let_go(held_lease: HeldLease) -> None:
-    _heartbeat(os.getpid()).discard(held_lease)
+    stop_renewing(held_lease)
     await in_store(held_lease.store, held_lease.release)
+
+
+def keep_renewing(held_lease: HeldLease) -> None:
+    if not is_in_memory(held_lease.store):
+        _heartbeat(os.getpid()).add(held_lease)
+
+
+def stop_renewing(held_lease: HeldLease) -> None:
+    _heartbeat(os.getpid()).discard(held_lease)
 
 
 class _Heartbeat:

@@ -9,8 +9,7 @@ from tierroute.router.backend.sdk import is_sdk_client
 from tierroute.router.run.requests import valid_name
 from tierroute.router.store.access import StoreOption
 from tierroute.router.wrap.books import Books
-from tierroute.router.wrap.header_shortcut import skip_merging_headers
-from tierroute.router.wrap.middleware import Metering
+from tierroute.router.wrap.copies import metered_copy, setups_of
 from tierroute.router.wrap.options import Options, WrapSetup
 from tierroute.router.wrap.spending import Labels, Spending, Tally
 from tierroute.schemas.errors import InputError, WorkflowError
@@ -65,18 +64,15 @@ def wrap(
         version = None if version is None else valid_name(version, "version")
     except InputError as error:
         raise WorkflowError(str(error)) from None
-    # Inside the app's own middleware, which may make several requests of one, and outside any earlier wrap.
-    chain = list(sdk.middleware)
-    at = next((index for index, each in enumerate(chain) if isinstance(each, Metering)), len(chain))
-    if chain[at:]:  # This one now routes and books, so what it leaves unsaid comes from the earlier one.
-        inner: WrapSetup = chain[at].setup
+    if earlier := setups_of(client):  # This one now routes and books, so what it leaves unsaid comes from the last.
+        inner = earlier[0]
         labels, version, models = inner.labels.under(labels), version or inner.version, models or inner.models
         options = options.over(inner.options)
     setup = WrapSetup(
         options=options,
         labels=labels,
         version=version,
-        books=Books(store) if store is not None or options.quotas else None,
+        books=Books(store, keeps_prompts=record) if store is not None or options.quotas else None,
         tally=tally,
         platform=platform_of(client),
         address=str(sdk.base_url),
@@ -84,15 +80,12 @@ def wrap(
         models=models,
         fallback=fallback,
     )
-    wrapped: ClientT = sdk.with_options(middleware=[*chain[:at], Metering(setup), *chain[at:]])
-    if not (chain or record):
-        skip_merging_headers(wrapped)
+    wrapped: ClientT = metered_copy(client, [setup, *earlier])
     return wrapped
 
 
 def spending(client: object) -> Spending:
     """What a wrapped client and its copies have spent in this process."""
-    for each in getattr(client, "middleware", ()):
-        if isinstance(each, Metering):
-            return Spending(each.setup.tally)
+    if setups := setups_of(client):
+        return Spending(setups[0].tally)
     raise InputError("this client is not wrapped: give the one that tierroute.wrap returned")

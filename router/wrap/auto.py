@@ -1,7 +1,6 @@
 """`model="auto"`: the policy of `Router.tiers`, for one request of an app's."""
 
 import logging
-from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -11,12 +10,12 @@ from pydantic import ValidationError
 
 from tierroute.router.backend.protocol import Body
 from tierroute.router.backend.sdk import with_schema_in_prompt
-from tierroute.router.threads import blocking, call_user_code
 from tierroute.router.tiers import pick_prompt, pick_type, require_passed
 from tierroute.router.wrap.backend import Attempt, json_of, side_request
 from tierroute.router.wrap.bounds import blocks_of
 from tierroute.router.wrap.call import Call
 from tierroute.router.wrap.errors import CallRefusedError
+from tierroute.router.wrap.event_loops import run_check
 from tierroute.router.wrap.request import for_model
 from tierroute.schemas.errors import Reject
 from tierroute.steps.conversation.trimming import clipped
@@ -33,6 +32,7 @@ _UNCHECKED = ("refusal", "pause_turn", "compaction")
 
 
 async def route(call: Call) -> Attempt:
+    call.may_ask_again()
     return await _Route(call).answer()
 
 
@@ -106,7 +106,7 @@ class _Route:
         except ValidationError:  # From `parse`. At the top, the SDK raises it again.
             return is_last
         try:
-            require_passed(await self._run(self._check, message))
+            require_passed(await run_check(self._check, message))
         except Reject as reason:
             if is_last:
                 raise CallRefusedError("error_rejected", f"no model's answer passed: {reason}", reply=message) from None
@@ -118,9 +118,6 @@ class _Route:
         if request.stream or not hasattr(attempt.result, "parse"):
             return (BetaMessage if "beta=true" in request.url else Message).construct(**attempt.message or {})
         return await attempt.result.parse() if self._setup.is_async else attempt.result.parse()
-
-    async def _run(self, check: Callable[[Any], Any], message: Any) -> Any:
-        return await call_user_code(check, message) if self._setup.is_async else blocking(check, message)
 
 
 def _picking(body: Body, names: list[str], choice: OutputType) -> Body:

@@ -11,9 +11,10 @@ from anthropic import APIRequest
 from tierroute.router.backend.errors import SIMULATED_HEADER, ApiFailure, answer_in, failure_in, failure_of
 from tierroute.router.backend.protocol import ANYWHERE, Body, OnText, Response, RouterBackend
 from tierroute.router.wrap.driver import Driver, Handover
+from tierroute.router.wrap.event_loops import caller
 from tierroute.router.wrap.options import WrapSetup
 from tierroute.router.wrap.streams import AsyncTee, Events, SyncTee
-from tierroute.router.wrap.waiting import caller, open_streams
+from tierroute.router.wrap.waiting import open_streams
 from tierroute.steps.costs.pricing import FAST_MULTIPLIER
 
 Forward = Callable[[APIRequest], Awaitable[Any]]
@@ -52,6 +53,11 @@ class NextHandler(RouterBackend):
     can_fall_back: bool = False
     has_ceiling: bool = False
     attempts: list[Attempt] = field(default_factory=list)
+    has_handed_over: bool = False
+
+    @property
+    def allows_stand_ins(self) -> bool:
+        return not self.has_handed_over
 
     @property
     def address(self) -> str:
@@ -163,6 +169,7 @@ class NextHandler(RouterBackend):
     async def _hand_over(self, attempt: Attempt) -> None:
         """Returns when the app is done with the stream."""
         handover, attempt.result = Handover(attempt.result), None
+        self.has_handed_over = True
         if self.has_ceiling:
             open_streams[handover] = caller()
         try:

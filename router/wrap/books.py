@@ -2,15 +2,19 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 from tierroute.router.backend.protocol import Body
-from tierroute.router.run.journal import fold, info_of
 from tierroute.router.store import Lease, Store
-from tierroute.router.store.access import StoreOption, in_store, open_store
+from tierroute.router.store.access import StoreOption, keeps_earmarks, open_store, reserves_by_call
 from tierroute.router.store.postgres.store import PostgresStore
+from tierroute.router.store.sqlite.file import CommitMode, WouldBlock
 from tierroute.router.store.sqlite.store import SqliteStore
+from tierroute.router.threads import is_on_this_thread
+from tierroute.router.wrap.event_loops import use_store
 from tierroute.schemas.errors import StoreError, describe
 from tierroute.schemas.journal import Entry
 from tierroute.schemas.messages import Block
@@ -19,6 +23,7 @@ from tierroute.steps.values.json_data import sendable, text_block
 
 logger = logging.getLogger("tierroute")
 
+T = TypeVar("T")
 LEASE_SECONDS = 30
 _SLOW_SECONDS, _REST_SECONDS = 1, 60
 
@@ -26,17 +31,31 @@ _SLOW_SECONDS, _REST_SECONDS = 1, 60
 class Books:
     """A store, which is one in memory if it is only there to keep quotas."""
 
-    def __init__(self, store: StoreOption) -> None:
+    def __init__(self, store: StoreOption, *, keeps_prompts: bool) -> None:
         self.store = open_store(store)
         self.is_given = store is not None
+        self.by_call = self.store if reserves_by_call(self.store) else None
+        self.earmarking = self.store if keeps_earmarks(self.store) else None
+        self._keeps_prompts = keeps_prompts
         self._rests_until = 0.0
+
+    async def write(self, work: Callable[[], T], *, has_quota: bool) -> T:
+        """In SQLite it is one commit, which waits for the disk as a router's does: for a quota or a message."""
+        store = self.store
+        if type(store) is not SqliteStore:  # A subclass may do anything in its methods.
+            return await use_store(store, work)
+        mode = CommitMode.SYNCED if has_quota or self._keeps_prompts else CommitMode.UNSYNCED
+        if mode is CommitMode.UNSYNCED and not is_on_this_thread():
+            with suppress(WouldBlock):  # Going by way of a thread costs more than a commit that need not wait.
+                return store.in_one_transaction(work, CommitMode.NONBLOCKING)
+        return await use_store(store, partial(store.in_one_transaction, work, mode))
 
     async def add(self, entries: Sequence[Entry], info: RunInfo) -> None:
         """Store a whole journal at once. If that is slow to fail, the calls of the next minute do not wait for it."""
         if (began := time.monotonic()) < self._rests_until:
             raise StoreError("the store was out of reach a moment ago")
         try:
-            await in_store(self.store, self._add, entries, info)
+            await self.write(partial(self._add, entries, info), has_quota=False)
         except Exception:
             if time.monotonic() - began > _SLOW_SECONDS:
                 self._rests_until = time.monotonic() + _REST_SECONDS
@@ -50,11 +69,10 @@ class Books:
             self.store.release(lease)
 
 
-def listing_of(entries: Sequence[Entry]) -> RunInfo:
-    return info_of(fold(entries))
-
-
-def report_unbooked(info: RunInfo, error: Exception) -> None:
+def report_unbooked(info: RunInfo | None, error: Exception) -> None:
+    if info is None:
+        logger.error("a call could not be settled, so its quotas may count its worst case: %s", describe(error))
+        return
     about = f"name {info.name!r}, tenant {info.tenant!r}, tags {info.tags!r}"
     logger.error("a call that cost $%s (%s) was not stored: %s", info.cost_usd, about, describe(error))
 

@@ -1,6 +1,5 @@
 """One call of a wrapped client, from the app's request to what the app gets back."""
 
-import asyncio
 import logging
 from dataclasses import replace
 from functools import partial
@@ -46,7 +45,7 @@ class Call:
         """Books whatever comes of `work`, a coroutine function that gives the `Attempt` that the app is to get."""
         ledger, error, reply = self._ledger, None, None
         try:
-            await self._begin()
+            self._begin()
             attempt: Attempt = await work(self)
             error, reply = self._error_in(attempt), attempt.message
         except BaseException as raised:
@@ -78,10 +77,14 @@ class Call:
             remember(message, reply, setup.recent)
         return backend.attempts[-1]
 
-    async def _begin(self) -> None:
+    def may_ask_again(self) -> None:
+        """Then each reply is settled at once, as what comes next may need what it had reserved."""
+        self._ledger.ends_with_a_reply = False
+
+    def _begin(self) -> None:
         request, ledger = self.request, self._ledger
         try:
-            await ledger.begin(recorded_request(request.json, request.headers) if ledger.records else None)  # type: ignore[arg-type]
+            ledger.begin(recorded_request(request.json, request.headers) if ledger.records else None)  # type: ignore[arg-type]
         except Exception as error:
             if ledger.has_ceiling:
                 raise _unkept(error) from None
@@ -151,7 +154,7 @@ class Call:
             logger.warning("a reply was passed on, though %s", without_quotes(_reason(error)))
             return attempts[-1]
         if isinstance(error, StepFailed) and error.subtype not in ("error_api", "error_truncated"):
-            raise CallRefusedError(error.subtype, error.reason) from None
+            raise CallRefusedError(error.subtype, _in_our_words(error.reason, attempts)) from None
         if attempts:
             return _worth_raising(attempts)
         if self._ledger.has_ceiling or self.setup.has_policy:
@@ -182,6 +185,13 @@ def _worth_raising(attempts: list[Attempt]) -> Attempt:
     return next((each for each in attempts if each.failure and each.failure.retryable), last)
 
 
+def _in_our_words(reason: str, attempts: list[Attempt]) -> str:
+    """A refusal's reason is stored, and may tell of what the server said to an earlier attempt."""
+    for said in (str(each.failure) for each in attempts if each.failure):
+        reason = reason.replace(said, without_quotes(said))
+    return reason
+
+
 def _unkept(error: Exception) -> CallRefusedError:
     reason = f"the call was not sent, as its limits could not be checked ({_reason(error)})"
     return CallRefusedError("error_during_execution", reason)
@@ -195,7 +205,7 @@ def _error_for(raised: BaseException) -> StepError:
     if isinstance(raised, CallRefusedError):
         reason = "no answer passed its check" if raised.reply is not None else raised.message
         return StepError(subtype=raised.subtype, reason=reason, step="")
-    is_given_up = isinstance(raised, asyncio.CancelledError | KeyboardInterrupt)
+    is_given_up = not isinstance(raised, Exception)
     reason = "the caller gave it up" if is_given_up else f"{type(raised).__name__} was raised"
     return StepError(subtype="error_during_execution", reason=reason, step="")
 

@@ -1,15 +1,16 @@
 """Runs the meter's async code for a sync or an async caller, and holds it still while the caller reads a stream."""
 
-import asyncio
+import _thread
 import atexit
 import os
 import threading
 import types
 from collections.abc import Coroutine, Generator
+from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
-from tierroute.router.threads import background, detached, on_this_thread
+from tierroute.router.threads import on_this_thread
 
 
 class Handover:
@@ -34,7 +35,7 @@ class Driver:
         self._context = copy_context()
         """Its own, so that what it has set is not seen by the app while it is held."""
         self._pid = os.getpid()
-        self._loop = background.loop
+        self._finishing = threading.RLock()
         self._is_taken_up = threading.Lock()
 
     def start(self, work: Coroutine[Any, Any, Any]) -> "Driver":
@@ -63,33 +64,34 @@ class Driver:
                 step, value = self._work.throw, error
 
     def finish(self) -> None:
-        if self._take_up():
-            self.run()
+        """If another thread is at it, this waits, or the process could exit before the call is booked."""
+        if self in _held and self._pid == os.getpid():  # A forked child leaves it to its parent.
+            with self._finishing:
+                if self._is_taken_up.acquire(blocking=False):
+                    try:
+                        self.run()
+                    finally:
+                        _held.remove(self)
 
     async def afinish(self) -> None:
-        if self._take_up():
+        if self in _held and self._pid == os.getpid() and self._is_taken_up.acquire(blocking=False):
+            _held.remove(self)
             await self.arun()
 
     def finish_later(self) -> None:
-        """For the garbage collector, which may interrupt code that holds the very locks that finishing takes."""
-        if self in _held:
-            self._loop.call_soon_threadsafe(self._finish_in_background)
+        """For the garbage collector, which may interrupt code that holds the very locks that finishing takes.
 
-    def _finish_in_background(self) -> "asyncio.Future[None]":
-        return detached(self.afinish())
+        Starting a `threading.Thread` takes such locks too.
+        """
+        if self in _held:
+            with suppress(RuntimeError):  # There are no more threads, so it is finished at exit.
+                _thread.start_new_thread(self.finish, ())
 
     def _result_of(self, outcome: Any) -> Any:
         if not isinstance(outcome, Handover):
             return outcome
         _held.add(self)
         return outcome.take()
-
-    def _take_up(self) -> bool:
-        """Only once, and not in a forked child, whose parent will."""
-        if self not in _held or self._pid != os.getpid() or not self._is_taken_up.acquire(blocking=False):
-            return False
-        _held.remove(self)
-        return True
 
 
 _held: set[Driver] = set()

@@ -9,19 +9,23 @@ from typing import Any, cast
 
 from tierroute.router.meter.ledger import Ledger, payer
 from tierroute.router.meter.quotas import Quotas
+from tierroute.router.run.journal import fold, info_of
 from tierroute.router.run.requests import new_run_id
 from tierroute.router.store import Store
-from tierroute.router.store.lease import HeldLease, hold, let_go
-from tierroute.router.wrap.books import LEASE_SECONDS, is_same_store, last_words, listing_of, report_unbooked
+from tierroute.router.store.lease import HeldLease
+from tierroute.router.wrap.books import is_same_store, last_words, report_unbooked
+from tierroute.router.wrap.lease import CallLease
 from tierroute.router.wrap.options import WrapSetup
-from tierroute.router.wrap.spending import BLOCK, Labels, Tally
+from tierroute.router.wrap.spending import BLOCKS, Labels, Tally
 from tierroute.router.wrap.waiting import Patience, SharedQueue
 from tierroute.schemas import journal
 from tierroute.schemas.journal import CallAnswered, CallFailed, CallReserved
 from tierroute.schemas.limits import Quota
 from tierroute.schemas.results import StepError
+from tierroute.schemas.runs import RunInfo
 from tierroute.steps.costs.ceiling import Account, WorstCase
 from tierroute.steps.state.records import ModelRequest
+from tierroute.steps.state.run_state import RunState
 
 Outcome = CallAnswered | CallFailed
 UNNAMED = "call"
@@ -50,37 +54,42 @@ class CallLedger:
         self.store = setup.books.store if setup.books else None
         self.revise: Callable[[CallReserved, Outcome], Outcome] | None = None
         """Corrects what an attempt is booked at, where no ceiling had it worked out beforehand."""
+        self.ends_with_a_reply = True
+        """Whether nothing that takes time or money follows the first reply."""
         self._step = self.labels.name or UNNAMED
         self._is_booked = bool(setup.books and setup.books.is_given and not self._payers_on_store())
         self._entries: list[journal.Entry] = []
         self._stored = 0
         self._open: list[ModelRequest] = []
-        self._lease: HeldLease | None = None
+        self._lease: CallLease | None = None
+        self._state: RunState | None = None
 
     @property
     def records(self) -> bool:
         return self._is_booked and self._setup.options.record
 
-    async def begin(self, request: dict[str, Any] | None) -> None:
+    def begin(self, request: dict[str, Any] | None) -> None:
         """`request` is what to record. `end` must follow, even if this raises."""
-        if self.store is None:
+        if (books := self._setup.books) is None:
             return
         run_id = new_run_id()
         if self._is_booked:
             self._begin_journal(run_id, request)
         if self.has_ceiling:
-            self._lease = await hold(self.store, run_id, LEASE_SECONDS)
+            self._lease = CallLease(books, run_id)
             self.quotas = Quotas(self._lease, self._own_quotas(), self.labels.tenant, None, pause=self._patience.pause)
 
     async def end(self, error: StepError | None, reply: dict[str, Any] | None) -> None:
         """It raises nothing of the store's: the app has paid for its reply, and open reservations count in full."""
         self.revise = None  # It refers to the call, which would keep the request until the garbage collector came.
+        info = self._end_journal(error, reply) if self._entries else None
         try:
-            if self._entries:
-                await self._end_journal(error, reply)
-        finally:
             if self._lease:
-                await let_go(self._lease)
+                await self._lease.end(self._entries[self._stored :], info)
+            elif info and self._setup.books:
+                await self._setup.books.add(self._entries, info)
+        except Exception as failure:
+            report_unbooked(info, failure)
 
     def first_to_expire(self) -> Account:
         raise AssertionError("a wrapped client has no budget of seconds")
@@ -99,19 +108,23 @@ class CallLedger:
             tally.close(request, outcome)
         if self._is_booked:
             self._note(replace(outcome, reservation=reserved.position) if self.records else _bare(outcome, reserved))
+        if self._lease:
+            self._lease.is_ending = self.ends_with_a_reply and isinstance(outcome, CallAnswered)
 
     async def commit(self) -> None:
-        if self._lease and (fresh := self._entries[self._stored :]):
+        """The last reply is stored by `end`, which follows at once. Until then its reservation counts in full."""
+        if self._lease and not self._lease.is_ending and (fresh := self._entries[self._stored :]):
             self._stored += len(fresh)
-            await self._lease.append(fresh, listing_of(self._entries))
+            await self._lease.append(fresh, self._listing())
 
     def _labels_and_tallies(self) -> tuple[Labels, list[Tally]]:
-        setup, block, outer = self._setup, BLOCK.get(), self._outer
+        labels, tallies, outer = self._setup.labels, [self._setup.tally], self._outer
         if isinstance(outer, CallLedger):
-            return setup.labels.under(outer.labels), [setup.tally]
-        labels = setup.labels.under(block.labels) if block else setup.labels
-        labels = labels.under(Labels(tenant=outer.quotas.tenant)) if outer else labels
-        return labels, [setup.tally, *(block.tallies if block else ())]
+            return labels.under(outer.labels), tallies
+        for block in BLOCKS.get():
+            labels = labels.under(block.labels)
+            tallies.append(block.tally)
+        return labels.under(Labels(tenant=outer.quotas.tenant)) if outer else labels, tallies
 
     def _payers_on_store(self) -> list[Ledger]:
         found, outer = [], self._outer
@@ -140,19 +153,19 @@ class CallLedger:
         if request:
             self._note(journal.ConversationOpened(settings=request))
 
-    async def _end_journal(self, error: StepError | None, reply: dict[str, Any] | None) -> None:
+    def _end_journal(self, error: StepError | None, reply: dict[str, Any] | None) -> RunInfo:
         if error:
             error = error.model_copy(update={"step": self._step})
         elif reply and self.records:
             self._note(journal.StepFinished(has_output=True, output=reply))
         self._note(journal.RunStopped(error=error))
-        try:
-            if self._lease:
-                await self.commit()
-            elif self._setup.books and not self.has_ceiling:
-                await self._setup.books.add(self._entries, listing_of(self._entries))
-        except Exception as failure:
-            report_unbooked(listing_of(self._entries), failure)
+        return self._listing()
+
+    def _listing(self) -> RunInfo:
+        self._state = self._state or fold(self._entries[:1])
+        for entry in self._entries[len(self._state.entries) :]:
+            self._state.apply(entry)
+        return info_of(self._state)
 
     def _note(self, entry: journal.Entry) -> None:
         if self._entries:

@@ -13,7 +13,7 @@ from tierroute.router.wrap.driver import Driver
 from tierroute.router.wrap.endpoints import endpoint_of
 from tierroute.router.wrap.errors import CallRefusedError
 from tierroute.router.wrap.options import WrapSetup
-from tierroute.router.wrap.spending import BLOCK
+from tierroute.router.wrap.spending import BLOCKS
 
 
 class Metering(Middleware):
@@ -55,8 +55,7 @@ class Metering(Middleware):
             return request
         what = f"{request.method.upper()} {request.path}"
         what += " without a model, max_tokens and messages as JSON data" * (endpoint == "messages")
-        block = BLOCK.get()
-        if setup.options.quotas or any(tally.budget for tally in (setup.tally, *(block.tallies if block else ()))):
+        if setup.options.quotas or setup.tally.budget or any(block.tally.budget for block in BLOCKS.get()):
             raise CallRefusedError("error_rejected", f"{what} cannot be metered, so no ceiling can hold for it")
         if setup.has_policy:
             raise CallRefusedError("error_rejected", f"{what} cannot be held to the data policy")

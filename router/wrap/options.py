@@ -1,5 +1,6 @@
 """What a client was wrapped with, once its options are checked, and what all its calls share."""
 
+import copy
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import StrictBool
 
-from tierroute.router.backend.clouds import Platform
+from tierroute.router.backend.clouds import Platform, platform_of
 from tierroute.router.backend.protocol import ANYWHERE
 from tierroute.router.meter.retries.throttle import MAX_IN_FLIGHT, Throttle, Throttles
 from tierroute.router.tiers import tiers_of
@@ -98,6 +99,16 @@ class WrapSetup:
             raise options.fault("check: a sync client cannot await it; give a plain function", "check")
         if options.record and not (self.books and self.books.is_given):
             raise options.fault("record: give a store to keep the calls in", "record")
+
+    def for_client(self, client: Any) -> "WrapSetup":
+        """For a copy of the client, which may have another region. It shares all that is spent and remembered."""
+        platform, address = platform_of(client), str(client.base_url)
+        if (vars(platform), address) == (vars(self.platform), self.address):
+            return self
+        moved = copy.copy(self)
+        moved.platform, moved.address = platform, address
+        moved.tiers = moved._tiers() if self.models is None else self.tiers
+        return moved
 
     def policy_problem(self, model_id: str) -> str | None:
         row = self.table.find(model_id)

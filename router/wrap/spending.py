@@ -1,9 +1,10 @@
 """What a wrapped client or a block of code has spent in this process, and its budget."""
 
+import logging
 import os
 import threading
 from collections.abc import Mapping
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NamedTuple
@@ -18,7 +19,13 @@ from tierroute.schemas.results import ReceiptLine, Usage
 from tierroute.steps.costs.ceiling import Account, Spend
 from tierroute.steps.state.records import ModelRequest
 
+logger = logging.getLogger("tierroute")
+
 _USAGE_FIELDS = tuple(Usage.model_fields)
+_LEFT_BEHIND = (
+    "a `metered` block ended in another context than it began in, so its name and budget did not hold after its first "
+    "`yield`; FastAPI runs each step of a sync generator or dependency that way, so make it async"
+)
 
 
 class Labels(NamedTuple):
@@ -156,39 +163,43 @@ class Spending:
 
 
 class Block(NamedTuple):
-    """The `metered` blocks that the code is in, taken together. Their tallies go from the outside in."""
+    """One `metered` block."""
 
     labels: Labels
-    tallies: tuple[Tally, ...]
+    tally: Tally
 
 
-BLOCK: ContextVar[Block | None] = ContextVar("tierroute_block", default=None)
+BLOCKS: ContextVar[tuple[Block, ...]] = ContextVar("tierroute_blocks", default=())
+"""Those that the code is in, from the outside in."""
 
 
 class Metered:
     """What `metered` gives. It is no decorator, since around an async function that would end before the calls."""
 
     def __init__(self, labels: Labels, tally: Tally) -> None:
-        self._labels, self._tally = labels, tally
-        self._token: Token[Block | None] | None = None
+        self._block = Block(labels, tally)
+        self._is_open = False
 
     def __enter__(self) -> Spending:
-        if self._token:
+        if self._is_open:
             raise InputError("this block is already open: call metered() for each `with`")
-        outer = BLOCK.get() or Block(Labels(), ())
-        self._token = BLOCK.set(Block(outer.labels.under(self._labels), (*outer.tallies, self._tally)))
-        return Spending(self._tally)
+        self._is_open = True
+        BLOCKS.set((*BLOCKS.get(), self._block))
+        return Spending(self._block.tally)
 
-    def __exit__(self, *_: object) -> None:
-        token, self._token = self._token, None
-        if token:
-            BLOCK.reset(token)
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        """In a generator, a block can end out of turn, or in another context than it began in."""
+        self._is_open, blocks = False, BLOCKS.get()
+        if self._block in blocks:
+            BLOCKS.set(tuple(each for each in blocks if each is not self._block))
+        elif kind is not GeneratorExit:
+            logger.warning(_LEFT_BEHIND)
 
     async def __aenter__(self) -> Spending:
         return self.__enter__()
 
-    async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
+    async def __aexit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        self.__exit__(kind)
 
 
 def metered(

@@ -1,13 +1,13 @@
 """How a call waits for open calls that are in its way: by polling, as they may be on any thread, for a time."""
 
-import asyncio
 import random
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from tierroute.router.threads import is_on_this_thread, sleep
+from tierroute.router.threads import is_on_this_thread
+from tierroute.router.wrap.event_loops import caller, is_in_asyncio, sleep
 from tierroute.router.wrap.spending import Tally
 from tierroute.schemas.results import ErrorSubtype
 from tierroute.steps.outcomes import StepFailed
@@ -15,12 +15,8 @@ from tierroute.steps.outcomes import StepFailed
 SECONDS_BEHIND_ITSELF = 2.0
 _LONGEST_POLL_SECONDS = 0.05
 
-open_streams: dict[object, object] = {}
+open_streams: dict[object, int] = {}
 """The thread or task that opened each stream that holds a reservation."""
-
-
-def caller() -> object:
-    return threading.get_ident() if is_on_this_thread() else asyncio.current_task()
 
 
 class Patience:
@@ -42,12 +38,7 @@ class Patience:
 
 def _may_wait_for_itself() -> bool:
     """A caller that waits reads none of its streams, and a sync one holds up all calls of its thread's event loop."""
-    if caller() in list(open_streams.values()):
-        return True
-    try:
-        return is_on_this_thread() and bool(asyncio.get_running_loop())
-    except RuntimeError:
-        return False
+    return caller() in list(open_streams.values()) or (is_on_this_thread() and is_in_asyncio())
 
 
 class SharedQueue:

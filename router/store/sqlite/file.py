@@ -3,12 +3,14 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from decimal import InvalidOperation
 from enum import Enum
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 from weakref import WeakSet
 
 import tenacity
@@ -17,6 +19,7 @@ from tierroute.router.store.sql_rows import damaged
 from tierroute.router.store.sqlite.schema import MIGRATIONS, DecimalTotal
 from tierroute.schemas.errors import StoreError
 
+T = TypeVar("T")
 APPLICATION_ID = int.from_bytes(b"tier")
 LOCK_WAIT_SECONDS = 30
 _LOG_WAIT_MILLISECONDS = 100
@@ -56,6 +59,9 @@ class WouldBlock(Exception):
     """The signal that a nonblocking transaction would have had to wait, and so did nothing."""
 
 
+_shared: ContextVar["tuple[SqliteFile, sqlite3.Connection] | None"] = ContextVar("tierroute_transaction", default=None)
+
+
 class SqliteFile:
     """A store's file, open on one connection for each process, which its threads take turns at."""
 
@@ -74,8 +80,24 @@ class SqliteFile:
             self.close()
             raise
 
+    def transaction(
+        self, *, writes: bool, mode: CommitMode = CommitMode.SYNCED
+    ) -> AbstractContextManager[sqlite3.Connection]:
+        if (shared := _shared.get()) and shared[0] is self:
+            return nullcontext(shared[1])
+        return self._transaction(writes=writes, mode=mode)
+
+    def in_one_transaction(self, work: Callable[[], T], mode: CommitMode) -> T:
+        """All the transactions of `work` are committed together or not at all, in this mode and not their own."""
+        with self._transaction(writes=True, mode=mode) as connection:
+            token = _shared.set((self, connection))
+            try:
+                return work()
+            finally:
+                _shared.reset(token)
+
     @contextmanager
-    def transaction(self, *, writes: bool, mode: CommitMode = CommitMode.SYNCED) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, *, writes: bool, mode: CommitMode) -> Iterator[sqlite3.Connection]:
         if not self._lock.acquire(timeout=0 if mode is CommitMode.NONBLOCKING else LOCK_WAIT_SECONDS):
             raise WouldBlock if mode is CommitMode.NONBLOCKING else StoreError(f"the store {self.path} {_LOCKED}")
         try:

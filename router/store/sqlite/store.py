@@ -2,13 +2,13 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 from tierroute.router.store import Exhausted, Lease, busy, check_lifetime, lost
 from tierroute.router.store.earmarks import Earmark
@@ -28,6 +28,7 @@ from tierroute.schemas.journal import AnswerGiven, Entry, RunResumed, RunStarted
 from tierroute.schemas.limits import Quota
 from tierroute.schemas.runs import RunInfo, RunQuery
 
+T = TypeVar("T")
 _RUNS = RunsTable(
     "runs",
     is_leased="EXISTS (SELECT 1 FROM leases WHERE leases.run_id = runs.run_id AND expires_at > :now)",
@@ -96,6 +97,12 @@ class SqliteStore:
         except WouldBlock:
             return False
         return True
+
+    def in_one_transaction(self, work: Callable[[], T], mode: CommitMode) -> T:
+        """For tierroute's own use: commit all that `work` writes to this store at once. It may raise `WouldBlock`."""
+        if self._always_sync and mode is CommitMode.NONBLOCKING:
+            raise WouldBlock
+        return self._file.in_one_transaction(work, CommitMode.SYNCED if self._always_sync else mode)
 
     def read(self, run_id: str) -> list[Entry]:
         with self._file.transaction(writes=False) as db:

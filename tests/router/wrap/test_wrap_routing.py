@@ -1,11 +1,14 @@
 """`model="auto"`, fallback and the data policy of a wrapped client."""
 
+import json
+
 import anthropic
+import httpx2
 import pytest
 from pydantic import BaseModel
 from wrapped import HAIKU, OPUS, SECRET, SONNET, ask, asking, done, listed, streamed, text_of, wrapped
 
-from tierroute import Budget, CallRefusedError, DataPolicy, MemoryStore, Router, spending, wrap
+from tierroute import Budget, CallRefusedError, DataPolicy, MemoryStore, Router, metered, spending, wrap
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
 
 OVERLOADED = Fault.status(529)
@@ -143,18 +146,36 @@ def test_no_stand_in_follows_a_refusal_a_bad_request_or_a_stream_that_has_begun(
 
 
 def test_a_stream_that_fails_before_its_first_block_falls_back():
-    def overloaded_once(request, call_next):
-        response = call_next(request)
-        if request.json["model"] == OPUS:
+    def overloaded_once(response):
+        if json.loads(response.request.content)["model"] == OPUS:
             event = b'event: error\ndata: {"type": "error", "error": {"type": "overloaded_error"}}\n\n'
-            response.http_response.close()
-            response.http_response = type(response.http_response)(
-                200, content=iter([event]), request=response.http_request
-            )
-        return response
+            response.stream.close()
+            response.stream = httpx2.ByteStream(event)
 
-    client, _ = wrapped(fallback={"opus": ["sonnet"]})
-    assert streamed(client.with_middleware(overloaded_once), model=OPUS).model == SONNET
+    with Simulator(respond=lambda request: "Hello.").serve() as url:
+        http_client = httpx2.Client(event_hooks={"response": [overloaded_once]}, trust_env=False)
+        with anthropic.Anthropic(api_key="dummy", base_url=url, http_client=http_client) as bare:
+            assert streamed(wrap(bare, fallback={"opus": ["sonnet"]}), model=OPUS).model == SONNET
+
+
+def test_no_model_is_asked_after_the_app_has_closed_a_stand_ins_stream():
+    client, sim = wrapped(*[OVERLOADED, "a"] * 3, Fault.hang("Hello there"), fallback={"opus": ["sonnet"]})
+    for _ in range(3):
+        ask(client, model=OPUS)
+    with client.messages.create(**asking(model=OPUS), stream=True) as stream:
+        next(stream)
+    assert asked(sim)[6:] == [SONNET]
+
+
+def test_a_refusal_stores_nothing_of_what_a_stand_in_said():
+    script = [*[OVERLOADED, "a"] * 3, OVERLOADED, Fault.status(400, message=f"Cannot read: {SECRET}")]
+    client, sim = wrapped(*script, fallback={"opus": ["sonnet", "haiku"]}, store=(store := MemoryStore()))
+    for _ in range(3):
+        ask(client, model=OPUS)
+    with metered(budget=Budget(usd=0.02)), pytest.raises(CallRefusedError, match="400"):
+        ask(client, model=OPUS)
+    assert asked(sim)[6:] == [SONNET, HAIKU]
+    assert SECRET not in repr(store.read(listed(store)[-1].run_id))
 
 
 def test_a_data_policy_binds_models_and_region():
