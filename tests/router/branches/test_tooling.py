@@ -81,6 +81,14 @@ def models(router):
     }
 
 
+def test_the_receipt_is_shown_in_the_items_order(tmp_path):
+    twice = Router(Prompt("read", next="reread"), Prompt("reread"))
+    router, _ = over(["a", "b"], twice, latency=0.1, router={"store": tmp_path / "runs.db"})
+    shown = command("runs", "show", router.run("Go.").run_id, "--store", str(tmp_path / "runs.db"))
+    steps = [line.split()[0] for line in shown.splitlines() if "claude-" in line and "%" in line]
+    assert steps == ["each[0]/read", "each[0]/reread", "each[1]/read", "each[1]/reread"]
+
+
 def test_a_run_of_a_file_is_shown_by_item_and_summed_by_step(desk):
     result = desk.run("Two invoices.")
     shown = command("runs", "show", result.run_id, "--store", "runs.db")
@@ -89,9 +97,6 @@ def test_a_run_of_a_file_is_shown_by_item_and_summed_by_step(desk):
     assert [each.sure for each in result.unwrap()] == [True, True]
     assert "extract[1]/reread" in shown
     assert "started: two" in shown
-    assert [line.split()[0] for line in shown.splitlines() if "  claude-" in line and "%" in line] == [
-        line.step for line in result.receipt
-    ]
     calls = {group["step"]: group["calls"] for group in cost["simulated"]["groups"]}
     assert calls == {"checks/guard/guard": 1, "checks/split/split": 1, "extract/read": 2, "extract/reread": 1}
 
