@@ -1,6 +1,7 @@
 """Finds the cheapest routing that keeps the quality, from a table of outcomes. It calls no model."""
 
 import math
+import os
 from collections.abc import Collection, Sequence
 
 from tierroute.benchmarks.calibrate.calibration import Calibration
@@ -49,7 +50,16 @@ def calibrate(
         raise InputError("the data are too few: with one case, or one group, nothing can be held out")
     if max_cost is not None and max_cost > 1 and not table.has_costs:
         raise InputError("the table has no costs, so the most to spend is a share of strong calls, from 0 to 1")
-    return evaluate(table, target)
+    source = os.fspath(outcomes) if isinstance(outcomes, str | os.PathLike) else None
+    flags = _as_flags(target, models or (), SIGNALS if signals is _ALL else signals)
+    return evaluate(table, target).model_copy(update={"source": source, "search_flags": flags})
+
+
+def _as_flags(target: Target, models: Sequence[str], signals: Collection[str]) -> tuple[str, ...]:
+    """With these, the command finds the same policy."""
+    flags = [("--max-loss", target.max_loss) if target.max_cost is None else ("--max-cost", target.max_cost)]
+    named = [*(("--model", model) for model in models), *(("--without", one) for one in SIGNALS if one not in signals)]
+    return tuple(str(part) for flag in (*flags, *named) for part in flag)
 
 
 def _target(max_loss: float | None, max_cost: float | None) -> Target:

@@ -9,7 +9,7 @@ from tierroute.benchmarks.calibrate.report import CalibrationReport
 class Calibration(CalibrationReport):
     """The routing policy that `calibrate` chose, and how it did.
 
-    All but `fitted` is held out: in each fold, the policy was fitted and chosen on the other folds.
+    All but `fitted` and `traffic` is held out: in each fold, the policy was fitted and chosen on the other folds.
 
     Attributes:
         policy: The policy chosen on all the cases, in words. `rule` has it as data.
@@ -20,6 +20,7 @@ class Calibration(CalibrationReport):
         apgr: That of `gap`, for which the signal was chosen inside the folds. `gap_by_signal` has each alone.
         frontier: What the most accurate policy gives, as the limit on its cost rises.
         fitted: What this very policy gives on the cases that it was chosen on, as its workflow would.
+        traffic: How this very policy splits those cases among its models.
         units: The independent groups among the `cases`.
         signals: Those that the search used.
     """

@@ -1,12 +1,12 @@
 """A calibration as one HTML page, with its plot of cost against accuracy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from tierroute.benchmarks.calibrate import words
+from tierroute.benchmarks.calibrate import commands, words
 from tierroute.benchmarks.calibrate.report import CalibrationReport, Point
 from tierroute.benchmarks.pages.charts import Axis, accuracy_axis, axis_ticks, colour
 from tierroute.benchmarks.pages.renderer import Renderer
@@ -19,6 +19,10 @@ _STYLE = """
 .facts tr:first-child { border: 0; }
 .scatter { min-height: 400px; }
 .labels { align-self: start; }
+.policy { margin-bottom: 16px; font-size: 16px; }
+#policy .route { font-size: 14px; }
+#deploy pre { margin: 6px 0 0; font-size: 13px; text-indent: 0; user-select: all; }
+#deploy pre + p { margin-top: 16px; }
 """
 _RENDERER = Renderer(Path(__file__).with_name("templates"), style=_STYLE)
 
@@ -33,13 +37,17 @@ class Mark(NamedTuple):
     interval: Interval
 
 
-def render_page(result: CalibrationReport) -> str:
+def render_page(result: CalibrationReport, flags: Mapping[str, str | Path] | None = None) -> str:
+    """`flags` are those for writing a workflow that the command was given."""
     marks = _marks(result)
     points: list[Mark | Point] = [*marks, *result.frontier]
     shares = [*(point.accuracy for point in points), *(end for mark in marks for end in mark.interval)]
     return _RENDERER.render(
         result=result,
         words=words,
+        commands=commands,
+        flags=flags or {},
+        colours={mark.name: mark.colour for mark in marks},
         cost=partial(words.cost, result),
         marks=marks,
         lines={"margin": pairwise(_best_mixes(result)), "frontier c0": pairwise(result.frontier)},

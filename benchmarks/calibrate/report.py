@@ -42,6 +42,14 @@ class RandomMix(Point):
     gain_interval: Interval
 
 
+class Traffic(Value):
+    """The share of cases on which a policy has `called` a model, and the share that it `answered` in the end."""
+
+    model: str
+    called: float
+    answered: float
+
+
 class GapRecovery(Value):
     """How well a signal picks the cases for the `strong` model. At random, APGR is 0.5 and CPT(p) is p.
 
@@ -92,4 +100,7 @@ class CalibrationReport(Value):
     folds: int
     signals: list[str]
     warnings: list[str]
+    traffic: list[Traffic] = Field(default_factory=list)
     chosen: Any = Field(exclude=True, repr=False)
+    source: str | None = Field(default=None, exclude=True, repr=False)
+    search_flags: tuple[str, ...] = Field(default=(), exclude=True, repr=False)

@@ -1,6 +1,6 @@
 """A calibration in words, for the terminal and the page alike."""
 
-from tierroute.benchmarks.calibrate.report import CalibrationReport, GapRecovery
+from tierroute.benchmarks.calibrate.report import CalibrationReport, GapRecovery, Traffic
 from tierroute.benchmarks.pages.formatting import percent, points, usd
 
 SIMULATED = "SIMULATED: these outcomes came from a stand-in, not Claude. They say nothing of Claude's quality."
@@ -14,7 +14,16 @@ def _per_case(result: CalibrationReport, amount: float) -> str:
     return cost(result, amount) + (" a case" if result.cost_unit == "usd" else "")
 
 
+def nothing_fits(result: CalibrationReport) -> bool:
+    most = result.target.max_cost
+    return most is not None and not result.target_met and all(each.cost > most for each in result.models)
+
+
 def headline(result: CalibrationReport, shortfall: str | None) -> str:
+    if nothing_fits(result):
+        cheapest = min(result.models, key=lambda each: each.cost)
+        least = f"even the cheapest model, {cheapest.model}, costs {_per_case(result, cheapest.cost)}"
+        return f"Nothing fits the budget of {_per_case(result, result.target.max_cost or 0)}: {least}."
     if shortfall:
         return f"The data are too few to choose a routing: {shortfall}. For now, use {result.policy}."
     if result.kind == "single":
@@ -57,6 +66,7 @@ def facts(result: CalibrationReport) -> dict[str, str]:
     shares = ", ".join(f"{percent(share)} {model}" for model, share in mix.shares.items())
     return {
         "Policy": result.policy,
+        "Traffic": "; ".join(map(_traffic, result.traffic)),
         "Target": target(result),
         "Accuracy": f"{percent(result.accuracy)} ({' to '.join(map(percent, result.interval))})",
         "Change": f"{points(result.difference)} points ({' to '.join(map(points, result.difference_interval))}) "
@@ -68,6 +78,11 @@ def facts(result: CalibrationReport) -> dict[str, str]:
         "Held out": f"{result.cases:,} cases{groups}, {result.folds} folds; "
         f"signals: {', '.join(result.signals) or 'none'}",
     }
+
+
+def _traffic(share: Traffic) -> str:
+    called = f" (and is called on {percent(share.called)})" if share.called > share.answered else ""
+    return f"{share.model} answers {percent(share.answered)}{called}"
 
 
 def gap_rows(result: CalibrationReport) -> list[list[str]]:

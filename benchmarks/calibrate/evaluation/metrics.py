@@ -12,7 +12,7 @@ from tierroute.benchmarks.calibrate.evaluation.folds import standard_error
 from tierroute.benchmarks.calibrate.evaluation.selection import mix_at
 from tierroute.benchmarks.calibrate.outcomes.table import Array, OutcomeTable
 from tierroute.benchmarks.calibrate.policies.policy import ByText, Policy, PolicyOutcomes
-from tierroute.benchmarks.calibrate.report import GapRecovery, ModelFigures, Point, RandomMix, Target
+from tierroute.benchmarks.calibrate.report import GapRecovery, ModelFigures, Point, RandomMix, Target, Traffic
 from tierroute.benchmarks.statistics.paired import Unit, accuracy_interval, paired
 from tierroute.benchmarks.statistics.score_interval import Interval
 
@@ -73,6 +73,7 @@ def report(table: OutcomeTable, target: Target, found: Findings) -> Calibration:
         folds=found.folds,
         signals=table.signals,
         warnings=[],
+        traffic=_traffic(table, policy),
         chosen=ChosenPolicy(policy, _rejected(table, policy)),
     )
     headline, warnings = words.headline(result, found.shortfall), words.warnings(result)
@@ -83,6 +84,18 @@ def _rule(policy: Policy) -> dict[str, Any]:
     if isinstance(policy, ByText):
         return {"low": policy.low, "high": policy.high, "threshold": policy.threshold}
     return asdict(policy)
+
+
+def _traffic(table: OutcomeTable, policy: Policy) -> list[Traffic]:
+    """Were one model alone right and alone paid for, the policy's accuracy and cost are that model's shares."""
+
+    def shares(model: str) -> Traffic:
+        is_it = {name: np.full(len(table), name == model) for name in table.tiers}
+        tiers = {name: replace(tier, correct=is_it[name], cost=1.0 * is_it[name]) for name, tier in table.tiers.items()}
+        answered, called = policy.apply(replace(table, tiers=tiers))
+        return Traffic(model=model, called=called.mean(), answered=answered.mean())
+
+    return [shares(model) for model in policy.models]
 
 
 def _rejected(table: OutcomeTable, policy: Policy) -> int:

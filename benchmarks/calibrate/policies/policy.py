@@ -157,6 +157,5 @@ def _either(where: Array, then: PolicyOutcomes, otherwise: PolicyOutcomes) -> Po
     return PolicyOutcomes(np.where(where, then.correct, otherwise.correct), np.where(where, then.cost, otherwise.cost))
 
 
-def _listed(names: tuple[str, ...], most: int = 5) -> str:
-    more = f" or {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(map(repr, names))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tierroute.benchmarks.calibrate import api, words
+from tierroute.benchmarks.calibrate import api, commands, words
 from tierroute.benchmarks.calibrate.api import SIGNALS
 from tierroute.benchmarks.calibrate.calibration import Calibration
 from tierroute.benchmarks.calibrate.writing.workflow import require_routable
@@ -64,7 +64,7 @@ def calibrate(
     wiring = {name: value for name, value in wiring.items() if value is not None}
     if not workflow and (out or wiring):
         raise InputError(f"--{next(iter(wiring), 'out').replace('_', '-')} needs --workflow")
-    out = out or (workflow and workflow.with_name(f"{workflow.stem}.calibrated.yaml"))
+    out = out or (workflow and commands.calibrated(workflow))
     _require_places(outcomes, html, workflow, out)
     if workflow:
         with prints_aside():
@@ -77,8 +77,10 @@ def calibrate(
     else:
         _show(result)
     if html:
+        from tierroute.benchmarks.calibrate.page import render_page  # It loads jinja2, which is slow.
+
         with replacing(html) as file:
-            file.write(result.html())
+            file.write(render_page(result, {"workflow": workflow, "out": out, **wiring} if workflow and out else None))
         say_aside(f"Wrote {html}")
     if workflow and out:
         with prints_aside():
