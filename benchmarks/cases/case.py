@@ -25,6 +25,7 @@ class Case:
         message: What to send in place of `text`, such as the path of an email with its attachments.
         earlier: The user's messages before this one. A design answers each in turn, and only its last answer is scored.
         history: Or else the turns before this one as they were recorded, each with `role` and `content`. None is run.
+        labelled_by: Who gave the labels. If it is `model`, reports say that they measure agreement, not accuracy.
         source: Where it was read, such as a file and a line, for an error to name.
         file_name: The name of that file or folder, without its path, for a report to name.
     """
@@ -38,6 +39,7 @@ class Case:
     message: Message | None = None
     earlier: Sequence[Message] = field(default=(), kw_only=True)
     history: Sequence[Mapping[str, Any]] = field(default=(), kw_only=True)
+    labelled_by: str | None = field(default=None, kw_only=True)
     source: str = field(default="", compare=False, repr=False, kw_only=True)
     file_name: str = field(default="", compare=False, repr=False, kw_only=True)
 

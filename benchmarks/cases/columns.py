@@ -13,7 +13,7 @@ from tierroute.router.readers.tables.header import column_key, missing_column
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.spec import suggest
 
-_ROLES = ("id", "text", "messages", "group", "replies", "must_pass", "expected")
+_ROLES = ("id", "text", "messages", "group", "replies", "must_pass", "expected", "labelled_by")
 _REPLY = re.compile(r"reply(?:[. _]?(\d{1,6}))?")
 _REPEATED = re.compile(r"(.*) \(\d+\)")
 """How `read_rows` names the second column of one name."""
@@ -77,7 +77,17 @@ class CaseColumns:
         group = self._group(values.get("group"))
         text, message, earlier, history = said
         return Case(
-            case_id, text, expected, replies, group, must_pass, message, earlier=earlier, history=history, source=where
+            case_id,
+            text,
+            expected,
+            replies,
+            group,
+            must_pass,
+            message,
+            earlier=earlier,
+            history=history,
+            labelled_by=text_of(values.get("labelled_by")) or None,
+            source=where,
         )
 
     def _said(self, source: Source, values: Mapping[str, Any]) -> Conversation | None:

@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 
 from tierroute.benchmarks.cases.case import Case
 from tierroute.benchmarks.cases.labels import with_labels_read
+from tierroute.benchmarks.cases.provenance import label_caveats
 from tierroute.benchmarks.compare.comparison import Comparison
 from tierroute.benchmarks.compare.conclusion import conclude
 from tierroute.benchmarks.compare.inputs import (
@@ -126,6 +127,7 @@ async def acompare(
     comparison = conclude(
         entrants, reported, trials, repeats=given.repeats, margin=given.margin, escalation=given.escalation
     )
+    comparison.warnings[:0] = label_caveats(case.labelled_by for case in labelled)
     comparison.warnings.extend(runner.warnings())
     comparison.warnings.extend(label_warnings)
     return comparison

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tierroute.benchmarks.cases.provenance import label_caveats
 from tierroute.benchmarks.cases.warnings import GroupedWarnings, some_of
 from tierroute.benchmarks.learn.examples import Example, ExampleReader, Examples
 from tierroute.benchmarks.learn.fit import fit_classifier, require_scikit_learn
@@ -73,7 +74,7 @@ def learn(
         wrong=answers.count(False),
         measured_on="test" if tests else "calibration",
         fitted_on=len(fitting),
-        warnings=[*warnings.sentences(), *_warnings(model, examples, tests)],
+        warnings=[*_caveats(examples, tests), *warnings.sentences(), *_warnings(model, examples, tests)],
     )
 
 
@@ -113,6 +114,13 @@ def _calibrated(model: LearnedModel, examples: Sequence[Example], max_error: flo
         return found
     remedy = f"Half of the messages or groups calibrate, so give at least {2 * found.needed:,}."
     return found.model_copy(update={"reason": f"{found.reason} {remedy}"})
+
+
+def _caveats(examples: Sequence[Example], tests: Sequence[Example]) -> Iterator[str]:
+    """The guarantee comes from the training messages, so a test that people labelled does not lift their caveat."""
+    for caveat in label_caveats((each.labelled_by for each in examples), "training messages"):
+        yield f"{caveat} That goes for the limit on the error too."
+    yield from label_caveats((each.labelled_by for each in tests), "test messages")
 
 
 def _warnings(model: LearnedModel, examples: Sequence[Example], tests: Sequence[Example]) -> Iterator[str]:

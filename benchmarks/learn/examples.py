@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tierroute.benchmarks.cases.cells import expected_fields, is_empty, text_of
-from tierroute.benchmarks.cases.warnings import GroupedWarnings
+from tierroute.benchmarks.cases.warnings import GroupedWarnings, some_of
 from tierroute.router.readers.tables.header import column_key, missing_column
-from tierroute.router.readers.tables.rows import read_rows
+from tierroute.router.readers.tables.rows import is_json_lines, read_rows
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.spec import suggest
 
@@ -27,6 +27,7 @@ class Example(NamedTuple):
     label: str
     group: str | None
     is_test: bool | None
+    labelled_by: str | None = None
 
     @property
     def wording(self) -> str:
@@ -66,6 +67,7 @@ class ExampleReader:
         name = str(source) if isinstance(source, str | os.PathLike) else what
         found, seen = [], dict[str, Any]()
         for where, cells in self._rows(source, name):
+            cells = self._with_label(cells, where)
             seen |= cells
             if example := self._example(cells, where):
                 found.append((example, where))
@@ -82,7 +84,8 @@ class ExampleReader:
 
     def _rows(self, source: Examples, name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
         if isinstance(source, str | os.PathLike):
-            for row in read_rows(Path(source), required=[self._columns["text"], self._columns["label"]]):
+            path, required = Path(source), [self._columns["text"], self._columns["label"]]
+            for row in read_rows(path, required=required, or_else="expected" if is_json_lines(path) else None):
                 yield f"{name}, line {row.line}", row.cells
             return
         for index, cells in enumerate(source):
@@ -90,13 +93,29 @@ class ExampleReader:
                 raise InputError(f"{name}[{index}] is {cells!r:.40}; give a mapping with a text and a label")
             yield f"{name}[{index}]", {column_key(str(key)): value for key, value in cells.items()}
 
+    def _with_label(self, cells: Mapping[str, Any], where: str) -> Mapping[str, Any]:
+        """A case has no label column. Its `expected` serves: its only field, or one named as `expected.FIELD`."""
+        if (column := self._columns["label"]) in cells or "expected" not in cells:
+            return cells
+        fields = expected_fields({"expected": cells["expected"]}, where)
+        if column == "label" and "label" not in fields and len(fields) > 1:
+            remedy = f"name the one to learn, as with --label-column expected.{next(iter(fields))}"
+            raise InputError(f"{where} expects several fields, {some_of([*fields])}; {remedy}")
+        label = fields.get("label", next(iter(fields.values()), None))
+        named = {f"expected.{path}": value for path, value in fields.items()}
+        return {"label": label, **named, **cells}
+
     def _example(self, cells: Mapping[str, Any], where: str) -> Example | None:
         text, label, group, split = (cells.get(self._columns[role]) for role in _ROLES)
         if is_empty(text) or is_empty(label):
             self._warnings.add(f"Left out, with no {'text' if is_empty(text) else 'label'}", where)
             return None
+        labelled_by = text_of(cells.get("labelled_by")) or None
+        if labelled_by and cells.get("replies"):
+            self._warnings.add("Left out, as the label also rests on replies to questions", where)
+            return None
         name = None if is_empty(group) else column_key(text_of(group))
-        return Example(text_of(text), _label(label, where), name, _is_test(split, where))
+        return Example(text_of(text), _label(label, where), name, _is_test(split, where), labelled_by)
 
     def _respelled(self, example: Example, where: str) -> Example:
         spelling = self._spellings[column_key(example.label)]

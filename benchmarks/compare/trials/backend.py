@@ -17,7 +17,10 @@ from tierroute.steps.values.json_data import digest, text_block
 
 
 class TrialBackend(Wrapper):
-    """The backend of one trial. It sends through the design's own only what is not in the recording."""
+    """The backend of one trial. It sends through the design's own only what is not in the recording.
+
+    With an empty `salt`, requests go as they are.
+    """
 
     def __init__(self, live: RouterBackend, tape: Tape, account: Account, *, salt: str) -> None:
         super().__init__(live)
@@ -102,7 +105,7 @@ class TrialBackend(Wrapper):
         await self._reserve()
         started = time.perf_counter()
         try:
-            response = await self.wrapped.send(salted(request, self._salt), region=region)
+            response = await self.wrapped.send(salted(request, self._salt) if self._salt else request, region=region)
         except ApiFailure as failure:
             self._keep(key, {"failure": str(failure), "window_is_full": failure.window_is_full})
             raise

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from tierroute.benchmarks.cases.case import Case
+from tierroute.benchmarks.cases.provenance import label_caveats
 from tierroute.benchmarks.cases.reader import CaseFile, read_case_file
 from tierroute.benchmarks.cases.summary import Duplicates, duplicates, label_counts
 from tierroute.benchmarks.cases.warnings import some_of
@@ -49,14 +50,16 @@ def _data(read: CaseFile) -> dict[str, Any]:
 
 def _case_data(case: Case) -> dict[str, Any]:
     before = [name for name in ("earlier", "history") if getattr(case, name)]
-    return {name: getattr(case, name) for name in ("id", *before, "text", "expected", "replies", "group", "must_pass")}
+    names = ["id", *before, "text", "expected", "replies", "group", "must_pass"]
+    return {name: getattr(case, name) for name in names + ["labelled_by"] * bool(case.labelled_by)}
 
 
 def _warnings(read: CaseFile) -> list[str]:
+    warnings = [*label_caveats(case.labelled_by for case in read.cases), *read.warnings]
     if not (bare := [case.id for case in read.cases if not case.expected]):
-        return read.warnings
+        return warnings
     remedy = "Give them an expected.FIELD column, or --expected FIELD=COLUMN, or use a scorer."
-    return [*read.warnings, f"No label on {len(bare):,} of {len(read.cases):,}: {some_of(bare)}. {remedy}"]
+    return [*warnings, f"No label on {len(bare):,} of {len(read.cases):,}: {some_of(bare)}. {remedy}"]
 
 
 def _show_cases(labelled: Sequence[Case]) -> None:
