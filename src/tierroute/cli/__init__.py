@@ -12,6 +12,7 @@ from tierroute.schemas.errors import MissingColumnError, MissingKeyError, Tierro
 
 # Each is the function of that name in the module of that name, which is imported only when the command is used.
 _SUMMARIES = {
+    "audit": "Check answers in production, from sampled reviews and traffic.",
     "calibrate": "Find the cheapest routing that keeps the quality.",
     "cases": "Show the labelled cases in a file or folder.",
     "check": "Validate a workflow, draw it, and price each path.",

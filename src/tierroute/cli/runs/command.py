@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 from tierroute.cli.runs.costs import cost
-from tierroute.cli.runs.filters import age_of, chosen_runs, filter_options, name_option
 from tierroute.cli.runs.listing import list_runs
 from tierroute.cli.runs.resuming import approve, deny, fork, reply, resolve, resume
 from tierroute.cli.runs.timeline import show_timeline, timeline
 from tierroute.cli.shared.backend import is_simulated
 from tierroute.cli.shared.report import show_ending, show_receipt
+from tierroute.cli.shared.run_filters import age_of, chosen_runs, filter_options, name_option
 from tierroute.cli.shared.stored import existing_store, note_needed_flags, store_or_empty, stored_options
 from tierroute.cli.shared.terminal import (
     one_line,

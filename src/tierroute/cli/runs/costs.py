@@ -15,12 +15,11 @@ from tierroute.cli.runs.filters import (
     PERIODS,
     Grouping,
     Key,
-    chosen_runs,
-    filter_options,
     in_order,
     period_of,
     value_reader,
 )
+from tierroute.cli.shared.run_filters import chosen_runs, filter_options
 from tierroute.cli.shared.stored import store_or_empty, stored_options
 from tierroute.cli.shared.terminal import say, say_aside, say_json, say_table
 from tierroute.router.lifecycle.listed_spend import with_spend

@@ -16,11 +16,10 @@ from tierroute.cli.runs.filters import (
     PERIODS,
     Grouping,
     Key,
-    chosen_runs,
-    filter_options,
     in_order,
     value_reader,
 )
+from tierroute.cli.shared.run_filters import chosen_runs, filter_options
 from tierroute.cli.shared.stored import store_or_empty, stored_options
 from tierroute.cli.shared.terminal import moment, say, say_aside, say_json, say_table
 from tierroute.schemas.money import MONEY
