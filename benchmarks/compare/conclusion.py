@@ -60,6 +60,7 @@ def conclude(
         ],
         labelled=labelled,
         trials=trials,
+        escalation=escalation,
     )
 
 

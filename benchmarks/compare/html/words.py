@@ -1,8 +1,6 @@
-"""The page's words for verdicts, causes, outputs and models."""
+"""The page's words for verdicts, causes, routes and models."""
 
-import json
 import re
-from typing import Any
 
 from tierroute.benchmarks.pages.formatting import clip
 
@@ -12,6 +10,7 @@ VERDICTS = {
     "worse": "Less accurate",
     "inconclusive": "Too early to tell",
 }
+OUTCOMES = {"correct": "right", "wrong": "wrong", "dropped": "left out"}
 _CAUSES = {
     "error_api": "the API failed",
     "scorer": "the scorer failed",
@@ -26,17 +25,6 @@ def cause(name: str) -> str:
     return _CAUSES.get(name) or name.removeprefix("error_").replace("_", " ")
 
 
-def fields(value: Any) -> str:
-    """One line for each field, which reads better than JSON."""
-    if isinstance(value, dict) and value:
-        return "\n".join(f"{name}: {_plain(part)}" for name, part in value.items())
-    return _plain(value)
-
-
-def _plain(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
 def sentences(headline: str) -> list[str]:
     """After the first, a verdict keeps the sentence on how many cases would settle it."""
     first, *rest = re.split(r"(?<=\.) ", headline, maxsplit=1)
@@ -47,4 +35,10 @@ def model(name: str) -> str:
     return clip(name.removeprefix("claude-"), 60)
 
 
-FILTERS = {fn.__name__: fn for fn in (cause, fields, sentences, model)}
+def route_title(route: str) -> str:
+    through, _, stops = route.partition(":")
+    shown = [stop if through == "steps" else model(stop) for stop in stops.split(" > ") if stop]
+    return f"{through.capitalize()}: {' → '.join(shown) or 'none'}"
+
+
+FILTERS = {fn.__name__: fn for fn in (cause, sentences, model)}

@@ -2,14 +2,14 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from tierroute.benchmarks.cases.case import Case
 from tierroute.benchmarks.cases.matching import label, matches, value_at
 from tierroute.benchmarks.compare.results.report import DesignReport, Escalations, ReviewEffect
-from tierroute.benchmarks.compare.results.trial import DROPPED_SUBTYPES, Trial
+from tierroute.benchmarks.compare.results.trial import Trial
 from tierroute.benchmarks.statistics.paired import accuracy_interval
 
 NO_ANSWER = "(no answer)"
@@ -34,7 +34,7 @@ def report_on(
         attempted=len(trials),
         cases=len(scored),
         correct=correct,
-        dropped=_counted(_cause(trial) for trial in trials if trial.outcome == "dropped"),
+        dropped=_counted(trial.drop_cause for trial in trials if trial.outcome == "dropped"),
         accuracy=correct / len(scored) if scored else None,
         interval=accuracy_interval(_units(scored, cases)) if scored else None,
         cost_usd=cost,
@@ -75,10 +75,6 @@ def each(usd: Decimal | None, count: int) -> Decimal | None:
 
 def _correct(trials: Iterable[Trial]) -> int:
     return sum(trial.outcome == "correct" for trial in trials)
-
-
-def _cause(trial: Trial) -> str:
-    return trial.subtype if trial.subtype in DROPPED_SUBTYPES else "scorer"
 
 
 def _counted(names: Iterable[str]) -> dict[str, int]:
@@ -135,11 +131,17 @@ def _review(trials: Sequence[Trial]) -> ReviewEffect | None:
     )
 
 
+def confusion_cells(trial: Trial, case: Case) -> Iterator[tuple[str, str, str]]:
+    """Each expected field, with the labels of the value expected and of the value given."""
+    for path, expected in case.expected.items():
+        given = value_at(trial.output, path)
+        said = NO_ANSWER if trial.subtype != "success" else label(expected if matches(expected, given) else given)
+        yield path, label(expected), said
+
+
 def _confusion(trials: Sequence[Trial], cases: Cases) -> dict[str, dict[str, dict[str, int]]]:
     tables: defaultdict[str, defaultdict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for trial in trials:
-        for path, expected in cases[trial.case].expected.items():
-            given = value_at(trial.output, path)
-            said = NO_ANSWER if trial.subtype != "success" else label(expected if matches(expected, given) else given)
-            tables[path][label(expected)][said] += 1
+        for path, wanted, said in confusion_cells(trial, cases[trial.case]):
+            tables[path][wanted][said] += 1
     return {path: {wanted: dict(row) for wanted, row in sorted(table.items())} for path, table in tables.items()}

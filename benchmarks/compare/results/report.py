@@ -1,6 +1,8 @@
 """What a comparison found. Shares and differences are fractions, and each share comes with its counts."""
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
 
 from pydantic import Field, SkipValidation
 
@@ -157,3 +159,5 @@ class ComparisonReport(Value):
     warnings: list[str]
     labelled: SkipValidation[Sequence[Case]] = Field(exclude=True, repr=False)
     trials: SkipValidation[Mapping[str, Sequence[Trial]]] = Field(exclude=True, repr=False)
+    escalation: SkipValidation[Mapping[str, Any]] = Field(default_factory=dict, exclude=True, repr=False)
+    finished_at: datetime = Field(default_factory=lambda: datetime.now(UTC), exclude=True, repr=False)

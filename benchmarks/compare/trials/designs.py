@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from tierroute.benchmarks.cases.case import Case, said_before
+from tierroute.benchmarks.compare.results.transcript import Event, packed
 from tierroute.benchmarks.compare.results.trial import CAP_IS_REACHED, CAPPED, Trial
 from tierroute.benchmarks.compare.trials.backend import TrialBackend
 from tierroute.benchmarks.compare.trials.batched_backend import BatchedDriver, BatchedTrialBackend
@@ -189,6 +190,7 @@ class CallableDesign(Design):
         trial, before = Trial(case=case.id, subtype="success"), said_before(case)
         texts = [*(text for _, text in before if case.earlier), case.text]
         said, costs = [] if case.earlier else before, []
+        events: list[Event] = []
         for number, text in enumerate(texts):
             if number and account.is_cap_reached:
                 trial.subtype, trial.reason = CAPPED, CAP_IS_REACHED
@@ -196,9 +198,15 @@ class CallableDesign(Design):
                 trial.output = None
                 break
             await account.reserve()  # Of nothing, as its cost is unknown. It shows that the recording can be written.
+            earlier_tools = len(trial.tools)
             costs.append(await self._take_turn(trial, text, said))
             account.charge(costs[-1] or Decimal(0))
             said = [*said, ("user", text), ("assistant", as_text(trial.output))]
+            events += [Event("user", "", "user", text)] if case.earlier else []
+            events += [Event("tool", "", str(name)) for name in trial.tools[earlier_tools:]]
+            if case.earlier and trial.subtype == "success":
+                events.append(Event("output", "", "output", as_text(trial.output)))
+        trial.transcript = packed(events)
         trial.cost_usd = _total(costs, is_whole=trial.subtype == "success")
         trial.timeline = f"{self.name}: {trial.reason or 'returned'}"
         return trial

@@ -20,7 +20,7 @@ _COLUMNS = ("outcome", "subtype", "reason", "output", "seconds", "model_calls", 
 def write_reports(comparison: Comparison, gate: Gate, outputs: Mapping[str, Path]) -> None:
     writers: dict[str, Callable[[TextIO], object]] = {
         "save": lambda file: file.writelines(json_chunks(comparison)),
-        "html": lambda file: file.write(comparison.html()),
+        "html": lambda file: _write_page(comparison, file),
         "csv": lambda file: _write_trials(comparison, file),
         "outcomes": lambda file: file.writelines(json.dumps(line) + "\n" for line in outcome_lines(comparison)),
         "junit": lambda file: file.write(gate.junit()),
@@ -29,6 +29,12 @@ def write_reports(comparison: Comparison, gate: Gate, outputs: Mapping[str, Path
         with replacing(out, FOR_EXCEL if kind == "csv" else "utf-8") as file:
             writers[kind](file)
         say_aside(f"Wrote {out}")
+
+
+def _write_page(comparison: Comparison, file: TextIO) -> None:
+    from tierroute.benchmarks.compare.html.page import page_chunks  # It loads jinja2, which is slow.
+
+    file.writelines(page_chunks(comparison))
 
 
 def _write_trials(comparison: Comparison, file: TextIO) -> None:
