@@ -249,7 +249,11 @@ def test_the_demo_is_simulated_even_with_a_key_at_hand(monkeypatch):
     assert (ran.exit_code, real.requests, ran.stdout.startswith("SIMULATED")) == (0, [], True)
     assert len({line for line in ran.stdout.splitlines() if line.startswith("  path")}) >= 4
     assert "model-labelled cases (simulated)" in ran.stdout
-    assert "simulated" in Path("tierroute-demo.html").read_text(encoding="utf-8").lower()
+    page = Path("tierroute-demo.html").read_text(encoding="utf-8")
+    saving = r"What routing saves \(simulated\): the routed loop costs \$(\S+) .*? against \$(\S+) on Opus alone"
+    routed, opus = re.search(saving, page).groups()
+    assert re.search(saving, " ".join(ran.stdout.split())).groups() == (routed, opus)
+    assert float(routed) < float(opus)
 
 
 def test_the_demo_against_a_server_keeps_to_its_ceiling(monkeypatch):
@@ -262,6 +266,7 @@ def test_the_demo_against_a_server_keeps_to_its_ceiling(monkeypatch):
     )
     assert 0.1 < float(sim.bill) == pytest.approx(spent)
     assert sim.bill <= 0.15
+    assert "What routing saves" not in report["headline"]
 
 
 def test_one_run_takes_a_ceiling():

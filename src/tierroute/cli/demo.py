@@ -3,6 +3,7 @@
 import email
 import email.policy
 import sys
+import textwrap
 from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
@@ -12,6 +13,9 @@ import click
 
 from tierroute.benchmarks.cases.reader import read_cases
 from tierroute.benchmarks.compare.comparison import Comparison
+from tierroute.benchmarks.compare.results.wording import cost_change
+from tierroute.benchmarks.compare.trials.variants import variant
+from tierroute.benchmarks.pages.formatting import usd
 from tierroute.cli.compare.command import with_progress
 from tierroute.cli.compare.report import show_comparison
 from tierroute.cli.init import EXAMPLE
@@ -28,6 +32,8 @@ from tierroute.schemas.results import Result
 from tierroute.schemas.spec import exact
 from tierroute.steps.values.conversion import to_data_with_gaps
 
+_OPUS_ALONE = "loop@opus"
+
 
 @click.command()
 @click.option("--live", is_flag=True, help="Call the real API, which costs money.")
@@ -43,7 +49,7 @@ from tierroute.steps.values.conversion import to_data_with_gaps
 @base_url_option
 @json_option
 def demo(live: bool, max_usd: float, html: Path, simulate: bool, base_url: str | None, as_json: bool) -> None:
-    """Route a few warranty emails, then set a fixed chain against the routed loop. Simulated unless --live."""
+    """Route a few warranty emails, then compare a chain, the routed loop and Opus alone. Simulated unless --live."""
     backend = _backend(live, simulate, base_url)
     require_writable({"html": html}, [])
     desk, results = load(EXAMPLE / "loop.yaml", backend, quotas=[Quota("demo", usd=max_usd)]), {}
@@ -85,15 +91,36 @@ def _left_of(max_usd: float, results: Iterable[Result[Any]]) -> Decimal:
 
 def _compare_designs(backend: BackendFlags, max_usd: Decimal) -> Comparison:
     designs = {name: load(EXAMPLE / f"{name}.yaml", backend) for name in ("chain", "loop")}
-    return with_progress(designs, read_cases(EXAMPLE / "cases.jsonl"), max_usd=max_usd, concurrency=4)
+    designs[_OPUS_ALONE] = variant(designs["loop"], {"*.model": "opus"})
+    comparison = with_progress(designs, read_cases(EXAMPLE / "cases.jsonl"), max_usd=max_usd, concurrency=4)
+    if not (saving := _saving(comparison)):
+        return comparison
+    advice = comparison.recommendation.model_copy(update={"reason": f"{comparison.recommendation.reason}\n{saving}"})
+    return comparison.model_copy(update={"recommendation": advice, "headline": f"{comparison.headline} {saving}"})
+
+
+@exact_arithmetic
+def _saving(comparison: Comparison) -> str | None:
+    """Only if both were scored on every case, or else their costs would be those of different cases."""
+    _, routed, opus = comparison.designs
+    if routed.dropped or opus.dropped or not (routed.cost_per_case_usd and opus.cost_per_case_usd):
+        return None
+    change = cost_change(float(routed.cost_per_case_usd / opus.cost_per_case_usd))
+    return (
+        f"What routing saves{' (simulated)' if comparison.simulated else ''}: the routed loop costs "
+        f"{usd(1000 * routed.cost_per_case_usd)} per 1,000 messages, against {usd(1000 * opus.cost_per_case_usd)} "
+        f"on Opus alone ({change}). They got {routed.correct} and {opus.correct} of {opus.cases} right."
+    )
 
 
 def _show_designs(comparison: Comparison, html: Path) -> None:
     mark = " (simulated)" if comparison.simulated else ""
-    say(f"The fixed chain against the routed loop, on {comparison.cases} model-labelled cases{mark}\n", bold=True)
+    say(f"A fixed chain, the routed loop and Opus alone, on {comparison.cases} model-labelled cases{mark}\n", bold=True)
     show_comparison(comparison)
     if comparison.simulated:
-        say("\nThe same rules stand in for every model in both designs, so only cost and calls can differ much.")
+        say("\nThe same rules stand in for every model in each design, so only cost and calls can differ much.")
+    if saving := _saving(comparison):  # Again, since the tables have pushed it off the screen.
+        say("\n" + textwrap.fill(saving, 100), bold=True)
     say("\nMake it your own with: tierroute init")
     say(f"The report is at {html.absolute().as_uri()}")
 
