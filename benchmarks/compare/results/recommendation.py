@@ -153,7 +153,7 @@ class _Words:
 
     def _missed(self, design: DesignReport) -> Iterator[str]:
         if (counts := design.escalations) and counts.missed:
-            yield f"It missed {counts.missed:,} of {counts.due:,} escalations."
+            yield f"{design.name} missed {counts.missed:,} of {counts.due:,} escalations."
 
     def _passed_over(self, passed: Sequence[PassedOver], kept: DesignReport | None = None) -> Iterator[str]:
         """Of those still open, the cheapest is the one worth settling."""
