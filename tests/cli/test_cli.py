@@ -260,12 +260,12 @@ def test_the_demo_against_a_server_keeps_to_its_ceiling(monkeypatch):
     from tierroute.examples.warranty_desk.desk import stand_in
 
     sim = Simulator(respond=stand_in)
-    report = json.loads(against(sim, "demo", "--max-usd", "0.15", "--json", monkeypatch=monkeypatch).stdout)
+    report = json.loads(against(sim, "demo", "--max-usd", "0.25", "--json", monkeypatch=monkeypatch).stdout)
     spent = sum(run["cost_usd"] for run in report["emails"].values()) + sum(
         each["spent_usd"] for each in report["designs"]
     )
-    assert 0.1 < float(sim.bill) == pytest.approx(spent)
-    assert sim.bill <= 0.15
+    assert 0.15 < float(sim.bill) == pytest.approx(spent)
+    assert sim.bill <= 0.25
     assert "What routing saves" not in report["headline"]
 
 
