@@ -10,9 +10,10 @@ function stateOf(fragment) {
   return { ...state, kind: state.kind || "mistake", case: given.get("case") };
 }
 
+// It keeps its question mark, since a browser would take the focus to a bare `#cases`.
 function fragmentOf(state) {
   const isSet = ([name, value]) => (name === "case" ? value !== null : value && !(name === "kind" && value === "mistake"));
-  return `#cases?${new URLSearchParams(Object.entries(state).filter(isSet))}`.replaceAll("%3A", ":").replace(/\?$/, "");
+  return `#cases?${new URLSearchParams(Object.entries(state).filter(isSet))}`.replaceAll("%3A", ":");
 }
 
 class CaseList {
@@ -31,7 +32,7 @@ class CaseList {
     const search = () => this.go({ ...unfiltered, q: form.elements.q.value }, { replaces: Boolean(this.state.q && form.elements.q.value) });
     addEventListener("hashchange", () => {
       const arrives = location.hash !== this.ownFragment;
-      this.ownFragment = null;
+      if (arrives) this.ownFragment = null;
       this.show({ arrives });
     });
     addEventListener("beforeprint", () => this.rows.forEach((row) => row.fill()));
@@ -55,11 +56,9 @@ class CaseList {
   go(changes, { replaces = false } = {}) {
     const fragment = fragmentOf({ ...stateOf(location.hash), ...changes });
     if (fragment === location.hash) return;
-    const top = scrollY;
     this.ownFragment = fragment;
     if (replaces) location.replace(fragment);
     else location.hash = fragment;
-    scrollTo(scrollX, top);
   }
 
   close() {
