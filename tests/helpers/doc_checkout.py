@@ -23,6 +23,8 @@ SHORTER = {
     "perf/outage.py": "--runs 1",
     "perf/compare_scale.py": "--cases 50",
     "perf/many_machines.py": "--runs 40 --lease-seconds 8",
+    "perf/audit_at_scale.py": "--runs 2000",
+    "tests/helpers/audit_study.py": "--draws 10",
     "tests/helpers/statistics_study.py": "--draws 10",
 }
 
