@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tierroute.benchmarks.compare.html import cases, charts, links, tables, words
+from tierroute.benchmarks.compare.results.recommendation import caveat_on
 from tierroute.benchmarks.compare.results.report import ComparisonReport
 from tierroute.benchmarks.pages.charts import colour
 from tierroute.benchmarks.pages.renderer import Renderer
@@ -34,6 +35,7 @@ def page_chunks(comparison: ComparisonReport) -> Iterator[str]:
         files=list(dict.fromkeys(case.file_name for case in comparison.labelled if case.file_name)),
         links=links,
         outcomes=words.OUTCOMES,
+        caveat_on=caveat_on,
         verdicts=words.VERDICTS,
         confusion_of=tables.confusion_of,
         step_routes=tables.step_routes,

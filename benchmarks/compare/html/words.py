@@ -1,7 +1,5 @@
 """The page's words for verdicts, causes, routes and models."""
 
-import re
-
 from tierroute.benchmarks.pages.formatting import clip
 
 VERDICTS = {
@@ -25,12 +23,6 @@ def cause(name: str) -> str:
     return _CAUSES.get(name) or name.removeprefix("error_").replace("_", " ")
 
 
-def sentences(headline: str) -> list[str]:
-    """After the first, a verdict keeps the sentence on how many cases would settle it."""
-    first, *rest = re.split(r"(?<=\.) ", headline, maxsplit=1)
-    return [first, *(part for text in rest for part in re.split(r"(?<=\.) (?!At these rates)", text))]
-
-
 def model(name: str) -> str:
     return clip(name.removeprefix("claude-"), 60)
 
@@ -41,4 +33,4 @@ def route_title(route: str) -> str:
     return f"{through.capitalize()}: {' → '.join(shown) or 'none'}"
 
 
-FILTERS = {fn.__name__: fn for fn in (cause, sentences, model)}
+FILTERS = {fn.__name__: fn for fn in (cause, model)}

@@ -37,7 +37,8 @@ def recommend(designs: Sequence[DesignReport], trials: Trials, cases: Cases, mar
     if any(design.simulated for design in designs):
         lines[0] = f"{lines[0].removesuffix('.')} (simulated)."
     lines += [f"{each.name} fails a gate: it {listed(each.failed_gates)}." for each in by_name if each.failed_gates]
-    return Recommendation(design=shipped.name if shipped else None, reason="\n".join(lines))
+    reason = "\n".join(" ".join(line.splitlines()) for line in lines)  # A name or an id cannot start a line of its own.
+    return Recommendation(design=shipped.name if shipped else None, reason=reason)
 
 
 def all_are_bad(designs: Sequence[DesignReport]) -> bool:

@@ -1,20 +1,16 @@
 """The calibration's page, as a browser shows it. The outcomes are made up."""
 
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from comparison_page import browser as browser
 from outcome_tables import HAIKU, OPUS, SONNET, saved, table
-from playwright.sync_api import sync_playwright
-from support import skip_outside_ci
 
 from tierroute import calibrate
 from tierroute.cli import main
 
-OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-OFFLINE += ["--disable-component-update", "--disable-sync"]
 HOSTILE = "</pre>\"'><script>window.ran=1</script><img src=x.png onerror=window.ran=1>$(x)"
 FLOW = """\
 version: 1
@@ -26,15 +22,6 @@ steps:
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-# Playwright keeps an event loop running in this thread, so its fixture must end with the module.
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        skip_outside_ci("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE, timeout=120_000)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The HTML page, as a browser shows it."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import combinations
 from pathlib import Path
@@ -35,12 +36,32 @@ def test_the_page_gives_the_verdict_and_marks_every_section_as_simulated(show, w
     assert [text.endswith("Simulated") for text in page.locator("section > h2").all_inner_texts()] == [True] * 7
 
 
-def test_the_cases_needed_stay_beside_the_verdict_that_they_would_settle(show):
-    designs = {"first": design(), "second": design(wrong_every=7), "third": design(wrong_every=9)}
-    [paragraph] = [
-        text for text in show(compare(designs, numbered(20))).locator(".rest").all_inner_texts() if "third" in text
-    ]
-    assert paragraph.endswith("cases would settle it.")
+def green(page):
+    """The text of all that has the colour of good news, above the list of cases."""
+    return page.locator("header .verdict, #difference .verdict").evaluate_all(
+        """all => all.filter(e => { const [r, g] = getComputedStyle(e).color.match(/\\d+/g); return g - r > 30 })
+            .map(e => e.innerText)"""
+    )
+
+
+def test_the_page_opens_with_the_design_to_ship_and_marks_its_card(show):
+    page = show(compare({"dear": design(cost_usd=0.02), "cheap": design(cost_usd=0.005)}, numbered(200)))
+    assert page.inner_text("h1") == "Ship cheap: it costs $5.00 per 1,000 messages, against $20.00 for dear (75% less)."
+    assert page.locator("header .card", has_text="Recommended").locator("h2").inner_text() == "cheap"
+    assert green(page) == ["Recommended", "As good, within the margin"]
+
+
+def test_a_more_accurate_design_that_fails_a_gate_is_not_green(show):
+    cases = [replace(case, must_pass=case.id == "c0") for case in numbered(60)]
+    page = show(compare({"a": design(2), "b": design(60)}, cases))
+    assert page.inner_text("#difference .verdict") == "More accurate, but it fails a gate"
+    assert "b fails a gate: it fails 1 of 1 must-pass cases (c0)." in page.locator(".rest").all_inner_texts()
+    assert green(page) == []
+
+
+def test_a_tie_of_designs_that_get_nothing_right_is_not_green(show):
+    page = show(compare({"a": design(1), "b": design(1)}, numbered(200)))
+    assert (page.inner_text("h1"), green(page)) == ("Ship none of these: no design got any case right.", [])
 
 
 def test_the_page_has_the_figures_routes_review_and_random_mix(show, warranty):
