@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import anthropic
 from overhead_server import ANSWER, MODEL, TOOL_NAMES, server, task
@@ -20,6 +21,7 @@ from overhead_server import ANSWER, MODEL, TOOL_NAMES, server, task
 from tierroute import Budget, MemoryStore, Quota, spending, wrap
 
 TARGET = 1.25
+NO_SHORTCUT = "no options, no shortcut"
 SCHEMA = {"type": "object", "properties": {"key": {"type": "string"}, "limit": {"type": "integer"}}}
 SHORT = {"model": MODEL, "max_tokens": 1024, "messages": [{"role": "user", "content": task(1)}]}
 EARLIER = [{"role": role, "content": "A few words about the order. " * 10} for role in ("user", "assistant")] * 10
@@ -35,6 +37,7 @@ def setups(folder: Path) -> dict[str, dict[str, Any]]:
     quotas = [Quota("all", usd=1_000_000)]
     return {
         "no options": {},
+        NO_SHORTCUT: {},
         "budget": {"budget": Budget(usd=1_000_000)},
         "memory store": {"store": MemoryStore()},
         "memory, quota": {"store": MemoryStore(), "quotas": quotas},
@@ -71,6 +74,8 @@ def measure(bare: Any, request: dict[str, Any], runner: asyncio.Runner, flags: A
 
     with tempfile.TemporaryDirectory() as folder:
         clients = {name: wrap(bare, **options) for name, options in setups(Path(folder)).items()}
+        with mock.patch("tierroute.router.wrap.header_shortcut.TESTED_RELEASES", ()):  # As with a newer SDK.
+            clients[NO_SHORTCUT] = wrap(bare)
         rounds = [{name: (cpu(bare), cpu(each)) for name, each in clients.items()} for _ in range(flags.rounds + 1)][1:]
     for client in clients.values():
         [line] = spending(client).receipt
@@ -80,7 +85,7 @@ def measure(bare: Any, request: dict[str, Any], runner: asyncio.Runner, flags: A
 
 
 def main(flags: Any) -> None:
-    worst = 0.0
+    worst: dict[str, float] = {}
     print(" | ".join(["client", "request", "bare", *setups(Path())]))
     with server() as url, asyncio.Runner() as runner:
         for kind, client_type in (("sync", anthropic.Anthropic), ("async", anthropic.AsyncAnthropic)):
@@ -91,14 +96,15 @@ def main(flags: Any) -> None:
                     " | ".join([kind, title, f"{microseconds:.0f} us", *(f"{r:.2f}" for r in ratios.values())]),
                     flush=True,
                 )
-                worst = max(worst, ratios["no options"])
+                worst = {name: max(ratio, worst.get(name, 0)) for name, ratio in ratios.items()}
             bare.close() if kind == "sync" else runner.run(bare.close())
-    print(f"With no options: at most {worst:.2f} times the bare client's CPU, against a target of {TARGET}.")
+    for name, ratio in worst.items():
+        print(f"{name}: at most {ratio:.2f}, which {'meets' if ratio <= TARGET else 'misses'} the target of {TARGET}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--calls", type=int, default=10, help="In a row, for each client in each round.")
     for name in [name for name in os.environ if name.startswith("ANTHROPIC_") or name.lower().endswith("_proxy")]:
         del os.environ[name]
