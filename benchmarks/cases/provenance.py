@@ -14,6 +14,9 @@ _CAVEATS = {
 
 def label_caveats(labellers: Iterable[str | None], things: str = "cases") -> list[str]:
     """Given the `labelled_by` of each case. Any other name, such as a person's, needs no caveat."""
-    counts = Counter(name and name.casefold() for name in labellers)
+    return caveats_for(Counter(name and name.casefold() for name in labellers), things)
+
+
+def caveats_for(counts: Counter[str | None], things: str = "cases") -> list[str]:
     total = counts.total()
     return [f"{counts[name]:,} of {total:,} {things} {caveat}." for name, caveat in _CAVEATS.items() if counts[name]]

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from tierroute.cli.runs.as_cases import CaseFlags, as_cases_options, export_cases
 from tierroute.cli.runs.costs import cost
 from tierroute.cli.runs.listing import list_runs
 from tierroute.cli.runs.resuming import approve, deny, fork, reply, resolve, resume
@@ -27,7 +28,7 @@ from tierroute.cli.shared.terminal import (
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.run.results import RunView, receipt_of
 from tierroute.schemas.errors import InputError, UnknownRunError
-from tierroute.schemas.runs import RunInfo
+from tierroute.schemas.runs import RunInfo, RunSubtype
 from tierroute.steps.values.conversion import to_data_with_gaps
 
 
@@ -90,14 +91,25 @@ def show(run_id: str, full: bool, store: Path, tenant: str | None, as_json: bool
 
 @runs.command()
 @click.argument("run_id", required=False)
+@click.option("--subtype", type=click.Choice(get_args(RunSubtype)), metavar="NAME", help="Only these, such as success.")
 @filter_options
+@click.option("--limit", type=click.IntRange(1, 10**9), metavar="N", help="Only the latest N runs.")
+@as_cases_options
 @stored_options
 def export(run_id: str | None, store: Path, tenant: str | None, as_json: bool, **filters: Any) -> None:
-    """Print all that is stored of a run, as JSON. With no RUN_ID, of every run that fits, as one line each."""
+    """Print all that is stored of a run, as JSON. With no RUN_ID, of every run that fits, as one line each.
+
+    With --as-cases, each run that has an answer becomes a labelled case.
+    """
+    as_cases = CaseFlags.taken_from(filters, store)
     if run_id is not None and any(filters.values()):
         raise InputError("give a RUN_ID, or flags that choose among the runs, not both")
     archive = Archive(opened := existing_store(store), tenant)
-    if run_id is not None:
+    if as_cases and run_id is not None:
+        export_cases(archive, lambda: [archive.info(run_id)], as_cases, as_json=as_json)
+    elif as_cases:
+        export_cases(archive, lambda: chosen_runs(opened, tenant=tenant, **filters), as_cases, as_json=as_json)
+    elif run_id is not None:
         say_json(archive.export(run_id))
     else:
         say_chunks(_export_lines(archive, chosen_runs(opened, tenant=tenant, **filters)))
