@@ -72,6 +72,12 @@ def said_before(case: Case) -> list[tuple[str, str]]:
     return [(role, _text_of(said)) for role, said in _turns_before(case)]
 
 
+def sent_in_place(case: Case) -> str:
+    """The text of its `message`, if it has one that says anything else. An attachment is only named."""
+    text = _text_of(case.message) if case.message else ""
+    return "" if text.split() == case.text.split() else text
+
+
 def _turns_before(case: Case) -> list[tuple[str, Any]]:
     return [*(("user", said) for said in case.earlier), *((turn["role"], turn["content"]) for turn in case.history)]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from tierroute.benchmarks.cases.case import Case, said_before
+from tierroute.benchmarks.cases.case import Case, said_before, sent_in_place
 from tierroute.benchmarks.cases.matching import value_at
 from tierroute.benchmarks.compare.html import words
 from tierroute.benchmarks.compare.html.kinds import wrong_fields
@@ -43,6 +43,7 @@ def record_of(entry: Entry) -> dict[str, Any]:
         "before": said_before(case),
         "isHistory": bool(case.history),
         "text": case.text,
+        "sent": sent_in_place(case),
         "replies": list(case.replies),
         "expected": [ShownField(path, _text(value)) for path, value in case.expected.items()],
         "trials": [[_trial(trial, case) for trial in trials] for trials in entry.trials],

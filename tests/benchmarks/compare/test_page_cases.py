@@ -224,6 +224,12 @@ def test_a_conversation_is_shown_with_each_answer(show):
     assert show(comparison, "#cases?case=2").locator(".turn blockquote").all_text_contents() == ["Knock knock", STORY]
 
 
+def test_a_message_that_is_sent_in_place_of_the_text_is_shown_with_its_files_named(show, tmp_path):
+    case = Case("c0", "a photo", {"output": "x"}, message=["Is this broken?", tmp_path / "bud.png"])
+    page = show(compare({"a": lambda text: "no"}, [case]), "#cases?case=c0")
+    assert page.inner_text(".sent") == "Is this broken?\n[bud.png]"
+
+
 def test_with_repeats_every_run_is_there_and_the_wrong_one_is_open(show):
     answers = iter(["label_0", "slip", "label_0"])
     comparison = compare({"a": design(), "b": lambda text: next(answers)}, numbered(1), repeats=3, concurrency=1)

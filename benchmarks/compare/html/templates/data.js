@@ -75,7 +75,7 @@ function mentions(record, designs, pattern) {
   const inTrial = (trial) =>
     inPairs(trial.fields) || [trial.reason, trial.timeline].some(has) || trial.events.some(inEvent);
   return (
-    [record.id, record.group, record.text, ...record.replies].some(has) ||
+    [record.id, record.group, record.text, record.sent, ...record.replies].some(has) ||
     inPairs(record.before) ||
     inPairs(record.expected) ||
     designs.some((design) => record.trials[design].some(inTrial))

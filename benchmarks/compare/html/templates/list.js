@@ -76,13 +76,16 @@ class CaseList {
     this.showFilters(arrives);
     try {
       const key = JSON.stringify(FILTERS.map((name) => state[name]));
-      if (this.found?.key !== key) {
+      if (this.query?.key !== key) {
         if (reveals) byId("cases").scrollIntoView();
-        const found = await this.find(isStale);
-        if (isStale()) return;
-        this.found = { key, ...found };
+        const query = (this.query = { key });
+        query.found = this.find(() => query !== this.query);
+      } else if (!arrives) {
+        this.open(); // A row opens at once, even while a long search goes on.
       }
-      await this.showPage(isStale);
+      const found = await this.query.found;
+      if (isStale()) return;
+      await this.showPage(found, isStale);
       if (isStale()) return;
       const wasOpen = before && FILTERS.every((name) => before[name] === state[name]) ? before.case : null;
       this.open(reveals, wasOpen);
@@ -131,6 +134,7 @@ class CaseList {
         byId("status").textContent = `${plural(positions.length, "case")} so far, in ${count(read)} of ${count(passed.positions.length)} searched…`;
         byId("pages").hidden = true;
         await this.showRows(positions.slice(0, ROWS_ON_PAGE), isStale);
+        this.open();
         await new Promise((resolve) => setTimeout(resolve));
         shownAt = performance.now();
       }
@@ -139,8 +143,8 @@ class CaseList {
   }
 
   // The page that has the open case. One that the filters leave out is put at the top, so that its link still works.
-  async showPage(isStale) {
-    const { state, found } = this;
+  async showPage(found, isStale) {
+    const { state } = this;
     const open = this.cases.ids.indexOf(state.case);
     const place = found.positions.indexOf(open);
     const pages = Math.max(1, Math.ceil(found.positions.length / ROWS_ON_PAGE));
@@ -196,7 +200,7 @@ class CaseList {
     return { details, summary, fill: () => details.childElementCount > 1 || details.append(view.body(), link) };
   }
 
-  open(reveals, wasOpen) {
+  open(reveals = false, wasOpen = null) {
     const row = this.rows.get(this.state.case);
     const top = row?.summary.getBoundingClientRect().top;
     row?.fill();

@@ -2,6 +2,7 @@
 
 const OUTCOMES = { correct: "right", wrong: "wrong", dropped: "left out" };
 const FIELDS_IN_ROW = 3;
+const LONG_VALUE = 160;
 // As in renderer.py. With the `u` flag, the last range takes only surrogates that have no partner.
 const UNSHOWABLE = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]/gu;
 const JSON_TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[[^[\]{}"]{0,60}\]|[{}[\],:]|[^\s{}[\],:"]+/g;
@@ -100,7 +101,8 @@ class CaseView {
       const name = path !== "output" && [element("small", clip(path, 60)), " "];
       return element("span.value", name, this.text(isWrong ? "bdi.off" : "bdi", clip(text, 200)));
     });
-    return [lines, wanted.length > FIELDS_IN_ROW && element("small", `and ${count(wanted.length - FIELDS_IN_ROW)} more`)];
+    const more = wanted.length - lines.length;
+    return element("span", lines, more > 0 && element("small", `and ${count(more)} more`));
   }
 
   body() {
@@ -113,6 +115,7 @@ class CaseView {
       record.before.length > 0 && [element("h4", before), record.before.map(turn)],
       element("h4", record.before.length ? "The last message" : "The message", record.group && ` · group ${record.group}`),
       this.text("blockquote.message", record.text),
+      record.sent && [element("h4", "As it was sent to workflows"), this.text("blockquote.sent", record.sent)],
       record.replies.length > 0 && [element("h4", "Its replies to questions"), record.replies.map((text) => this.text("blockquote", text))],
       element("h4", "Expected"),
       record.expected.length ? this.fields(record.expected) : element("p.note", "Whatever the scorer accepts."),
@@ -144,7 +147,7 @@ class CaseView {
   fields(fields) {
     const rows = fields.map(([path, text, isWrong], at) =>
       element(
-        isWrong ? "div.off" : "div",
+        `div${isWrong ? ".off" : ""}${text.length > LONG_VALUE ? ".long" : ""}`,
         element("dt", element("bdi", path), isWrong && [" ", element("b", "✗ wrong")]),
         element(
           "dd",
