@@ -149,19 +149,38 @@ class ItemRuns:
 
         return await self._routed(run_id, attempt)
 
-    async def stored_result(self, run_id: str) -> Result[Any]:
+    async def as_stored(self, run_id: str, item: Message | Item | None = None) -> Routed:
+        """The run is not driven. An `item` must be the one that it began with."""
+
         async def attempt() -> Routed:
+            if item is not None:
+                await self._engine.known(await self._request(item, run_id).read(self._engine.workflow))
             return Routed(await self._engine.get(run_id, self.tenant), is_stored=True)
 
-        return (await self._routed(run_id, attempt)).result
+        return await self._routed(run_id, attempt)
+
+    def not_run(self, run_id: str, so_far: Result[Any] | None) -> Routed:
+        """For an item that the batch's stop holds back."""
+        assert self.stopped_by is not None
+        subtype, cause, reason = self.stopped_by
+        failure = self._failure(run_id, subtype, reason, retryable=True, so_far=so_far)
+        return Routed(failure.model_copy(update={"cause": cause}), is_stored=False)
 
     async def _routed(self, run_id: str, attempt: Callable[[], Awaitable[Routed]]) -> Routed:
         try:
             return await self._once_free(attempt)
         except (InputError, WorkflowError, InvalidOutput, UnknownRunError) as error:
-            return Routed(self._failure(run_id, "error_rejected", str(error), retryable=False), is_stored=False)
+            so_far = await self._so_far(run_id) if isinstance(error, WorkflowError) else None
+            failure = self._failure(run_id, "error_rejected", str(error), retryable=False, so_far=so_far)
+            return Routed(failure, is_stored=False)
         except RunBusyError as error:
             return Routed(self._failure(run_id, "error_during_execution", str(error), retryable=True), is_stored=False)
+
+    async def _so_far(self, run_id: str) -> Result[Any] | None:
+        """A run that a changed workflow refuses has still been paid for, and may have written."""
+        with suppress(WorkflowError, InvalidOutput, UnknownRunError, RunBusyError):
+            return await self._engine.get(run_id, self.tenant)
+        return None
 
     async def _once_free(self, attempt: Callable[[], Awaitable[Routed]]) -> Routed:
         """A worker that was killed keeps its runs until its leases end. One that keeps a run longer is alive."""
@@ -174,11 +193,14 @@ class ItemRuns:
                 return await attempt()
         return await attempt()
 
-    async def _start(self, item: Message | Item, run_id: str) -> Routed:
+    def _request(self, item: Message | Item, run_id: str) -> RunRequest:
         tags = self._tags | valid_tags(item.tags if isinstance(item, Item) else None)
-        request = RunRequest(_message_of(item), run_id, deps=self._deps, tenant=self.tenant, tags=tags)
+        return RunRequest(_message_of(item), run_id, deps=self._deps, tenant=self.tenant, tags=tags)
+
+    async def _start(self, item: Message | Item, run_id: str) -> Routed:
+        request = self._request(item, run_id)
         if self.stopped_by:
-            return await self._without_running(request, self.stopped_by)
+            return await self._without_running(request)
         return self._heeded(await self._engine.start(request, cap=self.cap))
 
     def _heeded(self, result: Result[Any]) -> Routed:
@@ -192,7 +214,7 @@ class ItemRuns:
                 raise MissingKeyError(f"the batch is stopped, as {result.reason}; set a valid key and run it again")
         return Routed(result, is_stored=True)
 
-    async def _without_running(self, request: RunRequest, stop: _Stop) -> Routed:
+    async def _without_running(self, request: RunRequest) -> Routed:
         """A run that was only begun would still ask the API to count its tokens, and call its first tools."""
         header, so_far = await request.read(self._engine.workflow), None
         with suppress(UnknownRunError):
@@ -203,11 +225,10 @@ class ItemRuns:
             if not (isinstance(stored, Failure) and can_go_on(stored)):
                 return Routed(stored, is_stored=True)
             so_far = stored
-        failure = self._failure(header.run_id, stop.subtype, stop.reason, retryable=True, so_far=so_far)
-        return Routed(failure.model_copy(update={"cause": stop.cause}), is_stored=False)
+        return self.not_run(header.run_id, so_far)
 
     def _failure(
-        self, run_id: str, subtype: ErrorSubtype, reason: str, *, retryable: bool, so_far: Failure | None = None
+        self, run_id: str, subtype: ErrorSubtype, reason: str, *, retryable: bool, so_far: Result[Any] | None = None
     ) -> Failure:
         """The result of an item that was not run. It is not stored."""
         setup = self._engine.setup
@@ -215,7 +236,7 @@ class ItemRuns:
         if so_far:
             summary = {name: getattr(so_far, name) for name in RunSummary.model_fields}
         summary |= {"run_id": run_id, "tenant": self.tenant}
-        step = so_far.step if so_far else self._engine.workflow.first
+        step = so_far.step if isinstance(so_far, Failure) else (summary["path"] or [setup.workflow.first])[-1]
         return Failure(**summary, subtype=subtype, reason=reason, step=step, retryable=retryable)
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import takewhile
 from typing import cast
 
 from tierroute.router.backend.message_batches import Outcome
@@ -69,7 +70,20 @@ class StoredBooks:
     async def note_cancellation(self) -> None:
         """In a journal of its own, as the other's lease may be held for as long as a wave's tools take."""
         async with self._holding(self._cancellations_id, waits=True) as held:
-            await self._append(held, await self.cancellations(), BatchNoted(nonce="", state="closed", at=time.time()))
+            await self._append(held, await self.cancellations(), _mark())
+
+    async def note_end_of_round(self) -> None:
+        """A round lasts until every item has had a result, however many passes that takes."""
+        await self.note(_mark())
+
+    def round_began_at(self) -> float:
+        """Now, unless an earlier pass has left one unfinished."""
+        of_this_round = [*takewhile(lambda note: note.nonce, reversed(self._stored))]
+        return of_this_round[-1].at if of_this_round else time.time()
+
+    async def has_failed_in_api(self, run_id: str, *, since: float) -> bool:
+        info = await in_store(self._store, self._store.info, run_id)
+        return bool(info and info.subtype == "error_api" and info.retryable and info.updated_at.timestamp() > since)
 
     async def note(self, batch: BatchNoted) -> None:
         assert self._held is not None
@@ -139,6 +153,11 @@ class StoredBooks:
         )
         await held.append([note], info)
         stored.append(note)
+
+
+def _mark() -> BatchNoted:
+    """A note of no message batch, which only tells when something happened."""
+    return BatchNoted(nonce="", state="closed", at=time.time())
 
 
 def _settle_in_run(setup: Setup, run_id: str, batch: BatchNoted, outcomes: Mapping[int, Outcome]) -> None:

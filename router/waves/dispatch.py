@@ -229,7 +229,7 @@ class Dispatcher:
         found, after_id, oldest = [], None, note.since - _LISTED_OUT_OF_ORDER_SECONDS
         while True:
             page, has_more, simulated = await self._endpoints.page(100, after_id)
-            found += [each for each in page if each.size == note.size and each.created_at >= oldest]
+            found += [each for each in page if each.created_at >= oldest and _may_be(each, note)]
             if not (has_more and page) or page[-1].created_at < oldest:
                 return [each for each in found if each.id not in taken], simulated
             after_id = page[-1].id
@@ -254,6 +254,12 @@ class Dispatcher:
 
     def _retried(self, attempt: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         return with_retries(attempt, Throttle(1), self._retries, lambda: _LONGEST_RETRY_WAIT_SECONDS)
+
+
+def _may_be(batch: RemoteBatch, note: BatchNoted) -> bool:
+    """A batch from before ours whose results are gone could never be told apart, and would be taken for lost."""
+    is_archived = batch.has_ended and not batch.has_results
+    return batch.size == note.size and not (is_archived and batch.created_at <= note.since)
 
 
 def _lost(note: BatchNoted) -> ApiFailure:

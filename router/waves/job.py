@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
@@ -10,7 +11,7 @@ from typing import Any
 
 from tierroute.router.backend.message_batches import BatchEndpoints
 from tierroute.router.backend.protocol import Body
-from tierroute.router.bulk import Item, ItemRuns, RunIds
+from tierroute.router.bulk import Item, ItemRuns, Routed, RunIds
 from tierroute.router.lifecycle.driver import LocalDriver
 from tierroute.router.lifecycle.engine import Engine
 from tierroute.router.lifecycle.setup import Setup
@@ -35,6 +36,7 @@ MOST_OPEN_ROWS = 100_000
 """Each takes about 200 bytes here. It is also half of the smallest queue that the API gives an organisation."""
 _ROWS_AT_ONCE_WHEN_STOPPED = 500
 _MISSES_PER_SLOT = 4
+_HEED_EVERY_SECONDS = 1.0
 _CANCELLED = "the batch was cancelled; run it again to go on"
 
 
@@ -76,6 +78,8 @@ class Job:
         self._read = self._finished = 0
         self._has_read_all = self._is_cancelled = self._was_stalled = False
         self._cancellations_before = 0
+        self._heed_at = self._round_began_at = 0.0
+        self._can_write = any(tool.writes for agent in setup.agents for tool in agent.workflow.tools)
         # Of the wave that is being filled.
         self._draft: Draft | None = None
         self._joined: set[str] = set()
@@ -91,15 +95,17 @@ class Job:
             self._calls = 0
             async with self._books.turn() as notes:
                 self._dispatcher.load(notes)
+                self._round_began_at = self._round_began_at or self._books.round_began_at()
                 await self._heed_cancellation()
                 if await self._dispatcher.collect():
                     await self._heed_cancellation()
                     async with aclosing(self._fill_wave()) as wants:
                         async for wanted in wants:
                             yield wanted
+                    if self._has_read_all and self._finished == self._read:
+                        await self._books.note_end_of_round()
             while self._rows and self._rows[0].is_finished:
-                row = self._rows.popleft()
-                yield row.result or await self._runs.stored_result(row.run_id)
+                yield await self._result_of(self._rows.popleft())
             is_over = self._has_read_all and not self._rows
             if is_over or not (self._calls or before != (self._read, self._finished)):
                 yield progress_of(self._runs.batch_id, self._dispatcher.open_batches, self._read, self._finished)
@@ -128,19 +134,22 @@ class Job:
         self._draft, self._misses, self._is_refused = await self._dispatcher.new_draft(), 0, False
         read_before = self._read
         for row in (row for row in self._rows if row.has_ended and not row.is_finished):
-            self._finish(row, await self._runs.stored_result(row.run_id) if self._store_forgets else None)
+            self._finish(row, (await self._runs.as_stored(row.run_id)).result if self._store_forgets else None)
         try:
             for row in [row for row in self._rows if not row.is_finished]:
                 if not await self._has_room():
                     break
-                await self._start(row)
+                if self._is_cancelled and self._can_write:  # Its reply may ask for a write that nobody wants now.
+                    self._finish(row, None)
+                else:
+                    await self._start(row)
             while self._may_read(self._read - read_before) and await self._has_room():
                 yield (wanted := Wanted())
                 self._has_read_all = not wanted.items
                 for item in wanted.items:
                     self._rows.append(row := _Row(self._runs.run_id_of(item, self._read)))
                     self._read += 1
-                    await self._start(row, item)
+                    await self._start(row, [item])
             await self._send()
         finally:
             tasks, self._driving = list(self._driving.values()), {}
@@ -157,26 +166,39 @@ class Job:
     async def _has_room(self) -> bool:
         """Waits for a slot. If the first runs find the quotas held by others, all are tried once before waiting."""
         await self._wait_until_driving(self._concurrency - 1)
+        if time.monotonic() >= self._heed_at:  # The tools of one wave can take hours.
+            await self._heed_cancellation()
         if self._draft and self._draft.is_full:
             await self._send()
             self._draft = await self._dispatcher.new_draft()
         is_short = self._misses >= self._concurrency * _MISSES_PER_SLOT and (self._calls > 0 or self._was_stalled)
         return not (is_short or self._is_refused)
 
-    async def _start(self, row: _Row, *item: Message | Item) -> None:
+    async def _start(self, row: _Row, items: Sequence[Message | Item] = ()) -> None:
         if row.run_id in self._driving:  # Of two items with one id, the first has the run.
             await self._wait_until_driving(0)
-        self._driving[row.run_id] = asyncio.create_task(self._drive(row, *item))
+        self._driving[row.run_id] = asyncio.create_task(self._drive(row, items))
 
-    async def _drive(self, row: _Row, *item: Message | Item) -> None:
-        result, is_stored = await (self._runs.result_of(item[0], row.run_id) if item else self._runs.go_on(row.run_id))
+    async def _drive(self, row: _Row, items: Sequence[Message | Item]) -> None:
+        result, is_stored = await self._routed(row.run_id, items)
         has_joined = row.run_id in self._joined
-        if isinstance(result, Paused) and waits_for_batch(result.pending):
+        if _waits(result):
             self._misses += not (has_joined or self._runs.stopped_by)
         elif is_stored and has_joined:
             row.has_ended = True
         else:
             self._finish(row, None if is_stored and not self._store_forgets else result)
+
+    async def _routed(self, run_id: str, items: Sequence[Message | Item]) -> Routed:
+        """`items` has the row's item when it is first read, and nothing later."""
+        # If each pass gave a failed item fresh retries, passes that do not wait might never all end at once.
+        if await self._books.has_failed_in_api(run_id, since=self._round_began_at):
+            return await self._runs.as_stored(run_id, *items)
+        return await (self._runs.result_of(items[0], run_id) if items else self._runs.go_on(run_id))
+
+    async def _result_of(self, row: _Row) -> Result[Any]:
+        result = row.result or (await self._runs.as_stored(row.run_id)).result
+        return self._runs.not_run(row.run_id, result).result if self._is_cancelled and _waits(result) else result
 
     def _finish(self, row: _Row, result: Result[Any] | None) -> None:
         row.is_finished, row.result = True, result
@@ -203,6 +225,7 @@ class Job:
 
     async def _heed_cancellation(self) -> None:
         """An earlier one is over: to run the batch again is to go on. A batch cancelled in the Console stops it too."""
+        self._heed_at = time.monotonic() + _HEED_EVERY_SECONDS
         asked = await self._books.cancellations()
         last_asked = asked[-1].at if asked else 0
         by_others = any(note.at > last_asked for note in self._dispatcher.found_cancelled)
@@ -243,6 +266,10 @@ def progress_of(batch_id: str, open_batches: Sequence[BatchNoted], read: int, fi
         message_batches=[note.batch_id for note in open_batches if note.batch_id],
         in_doubt=sum(note.state == "sending" for note in open_batches),
     )
+
+
+def _waits(result: Result[Any]) -> bool:
+    return isinstance(result, Paused) and waits_for_batch(result.pending)
 
 
 def _require_no_quotas(setup: Setup, *, has_cap: bool) -> None:

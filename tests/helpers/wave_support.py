@@ -1,6 +1,7 @@
 """What the tests of message batches share."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from support import refunding
@@ -50,6 +51,20 @@ class Left(Exception):
 
 def leave(_):
     raise Left
+
+
+def from_cron(one_pass, sim):
+    """What the first pass gives that has nothing to wait for. Each message batch ends between two passes."""
+
+    def leave_if_waiting(progress):
+        if progress.requests:
+            raise Left
+
+    for _ in range(12):
+        with suppress(Left):
+            return one_pass(on_progress=leave_if_waiting)
+        sim.end_batches()
+    pytest.fail(f"no pass was the last, after message batches of {sizes(sim)}")
 
 
 def left_waiting(router, items, **options):

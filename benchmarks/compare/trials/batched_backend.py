@@ -30,6 +30,7 @@ class BatchedTrialBackend(TrialBackend):
         super().__init__(live, tape, account, salt=salt)
         self._waves, self._batches = waves, batches
         self._due: list[tuple[BatchedCall, Body]] = []
+        self._sent_keys: set[str] = set()
         self._stop: Halt | None = None
 
     def require_open(self) -> None:
@@ -53,6 +54,7 @@ class BatchedTrialBackend(TrialBackend):
 
     async def _answer(self, due: list[tuple[BatchedCall, Body]]) -> None:
         left = [(call, request) for call, request in due if not self._is_recorded(call, request)]
+        self._sent_keys.update(call.key for call, _ in left)
         while left and not self._stop:
             sent = [await self._batches.add(call, salted(request, self._salt)) for call, request in left]
             left = [each for each, is_sent in zip(left, sent, strict=True) if not is_sent]
@@ -68,6 +70,8 @@ class BatchedTrialBackend(TrialBackend):
             call.outcome = failure
         except Halt as stale:
             self._stop = stale
+        if call.outcome is None and call.key not in self._sent_keys:
+            call.outcome = self._batches.earlier_failure(call)
         if call.outcome:
             self._account.saw(call.reserved)
             self._account.saw(self._batches.priced(call.reserved, call.outcome))

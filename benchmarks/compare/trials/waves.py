@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tierroute.benchmarks.compare.trials.recording import Recording
 from tierroute.benchmarks.compare.trials.spend_cap import Spending
 from tierroute.router.backend.errors import ApiFailure
 from tierroute.router.backend.message_batches import Outcome
@@ -27,6 +28,9 @@ RunTrial = Callable[[], Awaitable[None]]
 
 MOST_OPEN_TRIALS = 10_000
 """A trial that waits keeps its run and its deps in memory."""
+_FAULT_FIELDS = ("retryable", "maybe_billed", "status", "cause", "simulated")
+_ROUND = "batch_round"
+"""Counts the times that every trial has had a result, however many passes each took."""
 
 
 @dataclass
@@ -82,6 +86,14 @@ class DesignBatches:
     def priced(self, reserved: CallReserved, outcome: Outcome) -> CallAnswered | CallFailed:
         return read_outcome(reserved, outcome, model_named(self._setup, reserved.model), self._setup.workflow.table)
 
+    def earlier_failure(self, call: BatchedCall) -> ApiFailure | None:
+        """What this try met earlier in the round. With fresh retries for each pass, none might ever be the last."""
+        kept = self._recording.get(call.key) or {}
+        is_of_this_round = kept.get("round") == _round_of(self._recording) and kept["server"] == self._server
+        if self._recording.replays or not is_of_this_round or _tries(call) > kept["tries"]:
+            return None
+        return ApiFailure(kept["failure"], window_is_full=kept["window_is_full"], **kept["fault"])
+
     async def note(self, batch: BatchNoted) -> None:
         await self._recording.sync()  # A batch is closed only once its replies are safe.
         self._recording.put(self._prefix + batch.nonce, json.loads(entry_to_json(batch)))
@@ -101,7 +113,9 @@ class DesignBatches:
     def _close(self, call: BatchedCall, outcome: Outcome) -> None:
         call.outcome, usd = outcome, cost_of(call.reserved, self.priced(call.reserved, outcome))
         if isinstance(outcome, ApiFailure):
-            self._keep(call, {"failure": str(outcome), "window_is_full": outcome.window_is_full})
+            fault = {name: getattr(outcome, name) for name in _FAULT_FIELDS}
+            tried = {"fault": fault, "tries": _tries(call), "round": _round_of(self._recording)}
+            self._keep(call, {"failure": str(outcome), "window_is_full": outcome.window_is_full} | tried)
         elif outcome:
             sent = {"seconds": 0, "max_tokens": call.reserved.max_tokens, "region": call.region}
             self._keep(call, vars(outcome) | {"regional_multiplier": str(outcome.regional_multiplier)} | sent)
@@ -124,6 +138,15 @@ class DesignBatches:
                 reserved = entry_from_json(entry)
                 assert isinstance(reserved, CallReserved)
                 calls[number] = BatchedCall(reserved, **kept, is_awaited=False)
+
+
+def _round_of(recording: Recording) -> int:
+    return int(recording.get(_ROUND) or 0)
+
+
+def _tries(call: BatchedCall) -> int:
+    assert call.reserved.batch is not None
+    return call.reserved.batch.tries
 
 
 class Waves:
@@ -171,6 +194,7 @@ class Waves:
             for batches in self.of.values():
                 await batches.send()
             if not (has_more or self._waiting):
+                self.spending.recording.put(_ROUND, _round_of(self.spending.recording) + 1)
                 return
             await self._collect()
             if any(batches.dispatcher.found_cancelled for batches in self.of.values()):

@@ -2,10 +2,11 @@
 
 import math
 from decimal import Decimal
+from functools import partial
 
 import pytest
 from support import Shop, agent
-from wave_support import FAST, Left, Poll, leave, refunder, sizes
+from wave_support import FAST, Left, Poll, from_cron, leave, refunder, sizes
 
 from tierroute import Case, DataPolicy, Prompt, Router, StaleRecordingError, WorkflowError, compare
 from tierroute.benchmarks.compare.api import cancel_batches
@@ -70,6 +71,18 @@ def test_each_pass_collects_what_the_last_one_sent_and_a_replay_sends_nothing(fa
     with pytest.raises(StaleRecordingError):
         compared(idle, replay=record, batch_api=False)
     assert (idle.batches, idle.requests) == ([], [])
+
+
+@pytest.mark.parametrize(("status", "tries"), [(400, 1), (500, 3)])
+def test_passes_that_do_not_wait_share_one_set_of_retries(status, tries, tmp_path):
+    sim = Simulator(
+        respond=lambda request: Fault.status(status) if request.text == "A0" else "", batch_seconds=math.inf
+    )
+    router = Router(Prompt("answer", model="haiku"), client=sim.client(), retries=2)
+    one_pass = partial(compare, {"haiku": router}, CASES, scorer=is_done, record=tmp_path / "tape.jsonl", **FAST)
+    for rounds in (1, 2):  # Once all have had a result, the failed are tried afresh.
+        assert trials(from_cron(one_pass, sim))[0].subtype == "error_api"
+        assert sum(request.text == "A0" for request in sim.requests) == rounds * tries
 
 
 def test_the_cap_holds_across_passes_and_what_fits_goes_first(tmp_path):

@@ -5,11 +5,12 @@ import math
 import time
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 
 import anthropic
 import pytest
 from support import Shop, agent, refunding
-from wave_support import ALLOWED, FAST, Poll, cost, desk, echo, left_waiting, refunder, rows, sizes, through
+from wave_support import ALLOWED, FAST, Poll, cost, desk, echo, from_cron, left_waiting, refunder, rows, sizes, through
 
 from tierroute import (
     Backend,
@@ -31,6 +32,7 @@ from tierroute import (
 from tierroute.router.store.memory import MemoryStore
 from tierroute.router.waves import dispatch, job
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
+from tierroute.testing.api import batches
 
 pytest_plugins = ["server_fixtures"]
 
@@ -100,6 +102,29 @@ def test_errored_and_expired_items_are_retried_or_fail_alone():
     assert (results[1].retryable, results[2].retryable, cost(results[1:3]), sizes(sim)) == (False, True, 0, [4, 2, 2])
     assert [result.subtype for result in through(router, rows(4))] == ["success", "error_api", "success", "success"]
     assert sizes(sim)[3:] == [1, 1]
+
+
+def test_passes_that_do_not_wait_share_one_set_of_retries(shop):
+    def respond(request):
+        is_failing = request.text == "A0" or request.tool_results
+        return Fault.status(500) if is_failing else ToolUse("lookup", {"order_id": "A1"})
+
+    router, sim = desk(steps=[agent(shop.tools)], respond=respond, seconds=math.inf, retries=1)
+    for expected in ([2, 2, 1], [2, 2, 1, 2, 2]):  # Once all have had a result, the failed are tried afresh.
+        results = from_cron(partial(through, router, rows(2)), sim)
+        assert ([result.subtype for result in results], sizes(sim)) == (["error_api"] * 2, expected)
+
+
+def test_a_run_that_a_changed_workflow_refuses_shows_its_cost_and_can_still_go_on(shop, tmp_path):
+    options = {"store": tmp_path / "runs.db", "permissions": ALLOWED}
+    old, sim = desk(steps=[agent(shop.tools, model="haiku")], respond=refunder, seconds=math.inf, **options)
+    left_waiting(old, rows(2))
+    new = Router(agent(shop.tools, model="sonnet"), client=sim.async_client(), **options)
+    results = from_cron(partial(through, new, rows(3)), sim)
+    assert [result.subtype for result in results] == ["error_rejected", "error_rejected", "success"]
+    assert cost(results) == sim.bill
+    assert {result.subtype for result in from_cron(partial(through, old, rows(2)), sim)} == {"success"}
+    assert len(sim.requests) == 3 * 3
 
 
 def test_a_stand_in_answers_once_the_retries_are_used_up():
@@ -265,6 +290,34 @@ def test_cancelling_keeps_what_was_finished_and_the_same_call_goes_on(monkeypatc
         router.cancel_batch("day")
 
 
+@pytest.mark.parametrize("made", [0, 1], ids=["while it waits", "while it runs tools"])
+def test_no_write_is_begun_once_the_batch_is_cancelled(made, monkeypatch):
+    monkeypatch.setattr(job, "_HEED_EVERY_SECONDS", 0)
+    refunds = []
+
+    @tool(writes=True)
+    def refund(order_id: str) -> str:
+        """Pay money back."""
+        refunds.append(order_id)
+        if len(refunds) == made:
+            router.cancel_batch("night")
+        return "done"
+
+    def end_wave(progress):
+        sim.end_batches()
+        if progress.requests and not made:
+            router.cancel_batch("night")
+
+    def respond(request):
+        return "done" if request.tool_results else refunding(request.text)
+
+    router, sim = desk(steps=[agent([refund])], respond=respond, seconds=math.inf, permissions=ALLOWED)
+    results = through(router, rows(3), on_progress=end_wave, concurrency=1)
+    assert ({result.cause for result in results}, cost(results), len(refunds)) == ({"cancelled"}, sim.bill, made)
+    assert {result.subtype for result in from_cron(partial(through, router, rows(3)), sim)} == {"success"}
+    assert (sorted(refunds), len(sim.requests)) == (rows(3), 6)
+
+
 @pytest.mark.parametrize("by", ["router", "console"])
 def test_cancelling_stops_the_pass_that_is_waiting(by, monkeypatch):
     monkeypatch.setattr(job, "MOST_OPEN_ROWS", 3)
@@ -294,6 +347,20 @@ def test_a_batch_whose_answer_was_lost_is_found_among_strangers(fault):
     assert not any(batch.cancelled_at for batch in sim.batches)
     results = through(router, rows(3), on_progress=lambda _: sim.end_batches())
     assert ([result.output for result in results], sizes(sim)) == (["re A0", "re A1", "re A2"], [3, 3, 3])
+
+
+def test_last_months_batches_of_the_same_size_are_not_taken_for_a_lost_one(monkeypatch):
+    router, sim = desk(faults={"create": [None, None, Fault.status(500)]})
+    for name in ("june", "july"):
+        through(router, rows(2), batch_id=name)
+    archived, described = {batch.id for batch in sim.batches}, batches._described
+
+    def with_archive(batch):
+        return described(batch) | ({"archived_at": "2026-01-01T00:00:00Z"} if batch.id in archived else {})
+
+    monkeypatch.setattr(batches, "_described", with_archive)
+    billed_before, results = sim.bill, through(router, rows(2))
+    assert ({result.subtype for result in results}, cost(results)) == ({"success"}, sim.bill - billed_before)
 
 
 def test_a_batch_that_is_listed_late_is_not_sent_again(monkeypatch):
