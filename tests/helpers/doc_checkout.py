@@ -1,6 +1,7 @@
 """Runs the manual's commands that install or measure, in a copy of the checkout with an environment of its own.
 
 They need the package index and several minutes, so `.ci/run` calls this, and `make test` does not.
+Given words, it runs the installs and only the other commands that hold one of them.
 """
 
 import os
@@ -24,16 +25,22 @@ SHORTER = {
     "perf/compare_scale.py": "--cases 50",
     "perf/many_machines.py": "--runs 40 --lease-seconds 8",
     "perf/audit_at_scale.py": "--runs 2000",
+    "perf/runs_at_scale.py": "--runs 2000",
+    "perf/side_by_side.py": "--rounds 1",
+    "perf/tight_quotas.py": "--repeats 1",
+    "perf/wrap_overhead.py": "--rounds 2",
     "tests/helpers/audit_study.py": "--draws 10",
+    "tests/helpers/recommendation_study.py": "--draws 10",
     "tests/helpers/statistics_study.py": "--draws 10",
 }
 
 
-def steps():
+def steps(words=()):
     """What the manual installs comes before the test tools, which would hide an extra that it lacks."""
     commands = [command for command in checkout_commands() if command not in {"make demo", *CI_RUNS_ITSELF}]
     installs = [command for command in commands if command.startswith("pip ")]
     others = [command for command in commands if command not in installs]
+    others = [command for command in others if not words or any(word in command for word in words)]
     return ["make demo", "pip install --upgrade pip", *installs, "pip install '.[dev]'", *others]
 
 
@@ -68,5 +75,5 @@ def run(command, clone):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         copy_checkout(clone := Path(folder) / "tierroute")
-        for command in steps():
+        for command in steps(sys.argv[1:]):
             run(command, clone)
