@@ -1,7 +1,7 @@
 """Runs designs over the same cases, and says which is better and how sure that is."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, Unpack
@@ -22,6 +22,8 @@ from tierroute.benchmarks.compare.inputs import (
     require_fields,
     require_known_escalation,
 )
+from tierroute.benchmarks.compare.judge.judging import Judging
+from tierroute.benchmarks.compare.judge.options import Judge
 from tierroute.benchmarks.compare.trials.designs import Design, WorkflowDesign
 from tierroute.benchmarks.compare.trials.recording import opened
 from tierroute.benchmarks.compare.trials.runner import Runner
@@ -39,7 +41,7 @@ from tierroute.schemas.spec import Dollars, Seconds, Spec
 class CompareOptions(TypedDict, total=False):
     """The keyword arguments of `compare`, which describes them."""
 
-    scorer: Scorer | None
+    scorer: Scorer | Judge | None
     repeats: int
     concurrency: int
     max_usd: Dollars | None
@@ -82,7 +84,8 @@ def compare(
     Args:
         designs: By name: a router, the path of a workflow file, a `saved` result, or a function of a case's text.
         cases: The cases, or the path of a file or folder of them.
-        scorer: Is given a case and an output as JSON data, and says if it is right. By default, expected fields do.
+        scorer: Is given a case and an output as JSON data, and says if it is right. Or a `Judge`, whose calls
+            count against `max_usd`. By default, the expected fields say.
         repeats: How often each case is run. The case stays the unit of evidence.
         concurrency: How many trials run at once.
         max_usd: The cap on the whole comparison, with these designs' earlier passes on the same `record`.
@@ -108,11 +111,14 @@ async def acompare(
     designs: Mapping[str, Competitor], cases: FilePath | Iterable[Case], **options: Unpack[CompareOptions]
 ) -> Comparison:
     """The async form of `compare`."""
-    given = _Options(**options)  # type: ignore[arg-type]
-    entrants, labelled = designs_of(designs), cases_of(cases, has_scorer=given.scorer is not None)
+    judge = scorer if isinstance(scorer := options.get("scorer"), Judge) else None
+    given = _Options(**(options | {"scorer": None} if judge else options))  # type: ignore[arg-type]
+    entrants, labelled = designs_of(designs), cases_of(cases, has_scorer=scorer is not None)
+    judging = Judging(judge, entrants, labelled) if judge else None
+    labelled = judging.cases if judging else labelled
     for design in entrants:
         design.require_able(labelled)
-    for design in entrants if given.scorer is None else ():
+    for design in entrants if scorer is None else ():
         require_fields(design, labelled)
     labelled, label_warnings = (
         (labelled, []) if given.scorer else with_labels_read(labelled, [e.shape for e in entrants])
@@ -120,32 +126,42 @@ async def acompare(
     require_known_escalation(given.escalation or {}, labelled)
     with opened(given.record, given.replay) as recording:
         spending = Spending(given.max_usd, recording)
-        waves = _waves(entrants, spending, given) if given.batch_api else None
-        runner = Runner(entrants, labelled, given.repeats, spending, given.scorer)
+        waves = _waves(entrants, judging, spending, given) if given.batch_api else None
+        if judging and not recording.replays:
+            await judging.open()
+        runner = Runner(entrants, labelled, given.repeats, spending, given.scorer, judging)
         trials = await runner.run(given.concurrency, given.on_trial or (lambda: None), waves)
     reported = [as_reported(case) for case in labelled]
     comparison = conclude(
         entrants, reported, trials, repeats=given.repeats, margin=given.margin, escalation=given.escalation
     )
+    if judging:
+        comparison = comparison.model_copy(update={"judge": judging.report(given.repeats)})
     comparison.warnings[:0] = label_caveats(case.labelled_by for case in labelled)
     comparison.warnings.extend(runner.warnings())
     comparison.warnings.extend(label_warnings)
     return comparison
 
 
-def cancel_batches(designs: Mapping[str, Competitor], record: Path, poll_seconds: float) -> BatchProgress:
+def cancel_batches(
+    designs: Mapping[str, Competitor], record: Path, poll_seconds: float, judge: Judge | None = None
+) -> BatchProgress:
     """Cancel what a comparison has left with the API, and record what that had finished."""
     with opened(record, None) as recording:
-        waves = _waves(designs_of(designs), Spending(None, recording), _Options(poll_seconds=poll_seconds))
+        entrants, spending = designs_of(designs), Spending(None, recording)
+        judging = Judging(replace(judge, reference=None), entrants, []) if judge else None
+        waves = _waves(entrants, judging, spending, _Options(poll_seconds=poll_seconds))
         wait_for(waves.collect_earlier(cancels=True))
         return waves.progress
 
 
-def _waves(designs: Sequence[Design], spending: Spending, given: _Options) -> Waves:
+def _waves(designs: Sequence[Design], judging: Judging | None, spending: Spending, given: _Options) -> Waves:
     waves = Waves(spending, given.poll_seconds, given.on_progress)
     for design in designs:
         if isinstance(design, WorkflowDesign):
             design.send_in(waves)
+    if judging:
+        judging.design.send_in(waves)
     return waves
 
 

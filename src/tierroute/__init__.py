@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tierroute.benchmarks.compare.ci_gate import Gate as Gate
     from tierroute.benchmarks.compare.ci_gate import gate as gate
     from tierroute.benchmarks.compare.comparison import Comparison as Comparison
+    from tierroute.benchmarks.compare.judge.options import Judge as Judge
     from tierroute.benchmarks.compare.results.report import Contrast as Contrast
     from tierroute.benchmarks.compare.results.report import DesignReport as DesignReport
     from tierroute.benchmarks.compare.results.report import Recommendation as Recommendation
@@ -173,6 +174,7 @@ _HOMES = {
     "HookOutput": "steps.hooks",
     "InputError": "schemas.errors",
     "Item": "router.bulk",
+    "Judge": "benchmarks.compare.judge.options",
     "Judgement": "schemas.results",
     "Learned": "steps.kinds.learned",
     "LearnedModel": "router.workflow.learned_file",

@@ -225,3 +225,42 @@ def test_a_crash_in_the_users_code_is_told_once_with_its_line(right, wrong, line
     for stderr in (compared.stderr, ran.stderr):
         (warning,) = [each for each in stderr.splitlines() if each.startswith("Warning: ")]
         assert warning.endswith(f": NameError at {tools.resolve()}:{line}")
+
+
+def test_a_judge_and_a_prompt_come_from_files_and_reach_the_server(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+    Path("rubric.md").write_bytes(b"\xef\xbb\xbfIt routes,\r\nalways.\r\n")
+    Path("short.md").write_text("Sort it, fast.")
+    verdict = Reply.json({"explanation": HOSTILE, "verdict": "fail"})
+    sim = Simulator(respond=lambda request: verdict if "It routes,\nalways." in request.system else routes(request))
+    words = ["--variant", "triage.prompt=@short.md", "--judge", "@rubric.md", "--judge-model", "sonnet"]
+    with sim.serve() as url:
+        ran = compare(
+            "flow.yaml", *words, "--base-url", url, "--record", "r.jsonl", "--csv", "t.csv", "--save", "c.json"
+        )
+    report = json.loads(Path("c.json").read_text())
+    assert sum(request.system.startswith("Sort it, fast.") for request in sim.requests) == 12
+    assert report["judge"]["cost_usd"] + sum(each["spent_usd"] for each in report["designs"]) == pytest.approx(
+        float(sim.bill)
+    )
+    assert "Answers judged by claude-sonnet-5-5 (simulated): 12, for $" in ran.stdout
+    assert "failed 12 that they call right" in ran.stdout
+    assert next(csv.DictReader(Path("t.csv").read_text("utf-8-sig").splitlines()))["judge_reason"][:3] == "'=H"
+    assert json.loads(compare("flow.yaml", *words, "--replay", "r.jsonl", "--json").stdout)["judge"] == report["judge"]
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"),
+    [
+        (["--judge", "flow.yaml"], "write @flow.yaml"),
+        (["--judge", "@absent.md"], "absent.md"),
+        (["--judge-model", "haiku"], "needs a judge"),
+        (["--judge", "Good.", "--scorer", "agents.py:lenient"], "not both"),
+        (["--variant", "triage.prompt=Sort it, fast."], "STEP.prompt=@FILE"),
+        (["--variant", "triage.prompt=@agents.py", "--html", "agents.py"], "a prompt"),
+        (["--variant", "triage.tools=none"], "cannot be varied"),
+    ],
+)
+def test_a_bad_judge_or_variant_is_refused(words, problem):
+    ran = compare("flow.yaml", "--simulate", *words)
+    assert (ran.exit_code, problem in ran.stderr) == (2, True), ran.stderr

@@ -48,10 +48,10 @@ def listing(comparison: ComparisonReport) -> CaseListing:
 
 
 def _entries(comparison: ComparisonReport) -> Iterator[Entry]:
-    repeats = comparison.repeats
+    repeats, references = comparison.repeats, comparison.judge.references if comparison.judge else {}
     for position, case in enumerate(comparison.labelled):
         own = slice(position * repeats, (position + 1) * repeats)
-        yield Entry(case, [trials[own] for trials in comparison.trials.values()])
+        yield Entry(case, [trials[own] for trials in comparison.trials.values()], references.get(case.id))
 
 
 def _packed(data: Any) -> str:

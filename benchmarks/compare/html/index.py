@@ -41,7 +41,7 @@ def _tags_by_trial(comparison: ComparisonReport, entries: Sequence[Entry]) -> It
     """By case, then by design, then by repeat."""
     leads = {(each.design, case): "better" for each in comparison.comparisons for case in each.better_on}
     leads |= {(each.design, case): "worse" for each in comparison.comparisons for case in each.worse_on}
-    for case, by_design in entries:
+    for case, by_design, _ in entries:
         of_case = list(kinds.kinds_of_case(by_design))
         for design, trials in zip(comparison.trials, by_design, strict=True):
             lead = [leads[design, case.id]] if (design, case.id) in leads else []

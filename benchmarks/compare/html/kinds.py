@@ -8,6 +8,7 @@ from tierroute.benchmarks.cases.matching import matches, value_at
 from tierroute.benchmarks.compare.html.words import cause
 from tierroute.benchmarks.compare.results.figures import escalation_of
 from tierroute.benchmarks.compare.results.trial import Trial
+from tierroute.benchmarks.compare.trials.scoring import matches_labels
 
 # In the order of the menu. A kind that ends in a colon is followed by a field or a cause.
 _TITLES = {
@@ -22,6 +23,7 @@ _TITLES = {
     "field:": "Wrong field: ",
     "failed:": "No answer: ",
     "broken": "Broken by the review",
+    "judge-differs": "The judge and the labels differ",
     "fault": "A tool or hook broke",
     "dropped": "Left out",
     "dropped:": "Left out: ",
@@ -80,6 +82,8 @@ def _kinds_of_scored(trial: Trial, case: Case, escalation: Mapping[str, Any]) ->
     yield from (f"field:{path}" for path in wrong_fields(trial, case))
     if trial.subtype != "success":
         yield f"failed:{trial.subtype}"
+    if trial.judge and case.expected and trial.judge.passed != matches_labels(case, trial.output):
+        yield "judge-differs"
     if trial.recovered:
         yield "recovered"
     if trial.reviews:

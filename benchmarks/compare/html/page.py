@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tierroute.benchmarks.compare.html import cases, charts, links, tables, words
+from tierroute.benchmarks.compare.results.judge_report import judge_in_words
 from tierroute.benchmarks.compare.results.recommendation import caveat_on
 from tierroute.benchmarks.compare.results.report import ComparisonReport
 from tierroute.benchmarks.pages.charts import colour
@@ -36,6 +37,7 @@ def page_chunks(comparison: ComparisonReport) -> Iterator[str]:
         links=links,
         outcomes=words.OUTCOMES,
         caveat_on=caveat_on,
+        judge_in_words=judge_in_words,
         verdicts=words.VERDICTS,
         confusion_of=tables.confusion_of,
         step_routes=tables.step_routes,

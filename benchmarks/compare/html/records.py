@@ -20,6 +20,7 @@ class Entry(NamedTuple):
 
     case: Case
     trials: list[Sequence[Trial]]
+    reference: Any = None
 
     @property
     def has_mistake(self) -> bool:
@@ -45,6 +46,7 @@ def record_of(entry: Entry) -> dict[str, Any]:
         "text": case.text,
         "sent": sent_in_place(case),
         "replies": list(case.replies),
+        "reference": None if entry.reference is None else _text(entry.reference),
         "expected": [ShownField(path, _text(value)) for path, value in case.expected.items()],
         "trials": [[_trial(trial, case) for trial in trials] for trials in entry.trials],
     }
@@ -57,6 +59,7 @@ def _trial(trial: Trial, case: Case) -> dict[str, Any]:
         "outcome": trial.outcome,
         "ending": _ending(trial),
         "reason": trial.reason,
+        "judge": trial.judge.reason if trial.judge and trial.judge.passed is not None else None,
         "fields": _fields(trial, case) if trial.subtype == "success" else [],
         "about": " · ".join(filter(None, (" → ".join(map(words.model, trial.cost_by_model)), cost, time))),
         "events": _said_once(unpacked(trial.transcript)) if trial.transcript else [],

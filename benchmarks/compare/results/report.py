@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field, SkipValidation
 
 from tierroute.benchmarks.cases.case import Case
+from tierroute.benchmarks.compare.results.judge_report import JudgeReport
 from tierroute.benchmarks.compare.results.trial import Trial
 from tierroute.benchmarks.statistics.paired import Verdict
 from tierroute.benchmarks.statistics.score_interval import Interval
@@ -157,6 +158,7 @@ class ComparisonReport(Value):
     designs: list[DesignReport]
     comparisons: list[Contrast]
     warnings: list[str]
+    judge: JudgeReport | None = None
     labelled: SkipValidation[Sequence[Case]] = Field(exclude=True, repr=False)
     trials: SkipValidation[Mapping[str, Sequence[Trial]]] = Field(exclude=True, repr=False)
     escalation: SkipValidation[Mapping[str, Any]] = Field(default_factory=dict, exclude=True, repr=False)

@@ -17,6 +17,22 @@ DROPPED_SUBTYPES = ("error_api", CAPPED, "not_saved", "bad_case", NOT_JSON)
 """Endings that do not say whether the design is right."""
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Judged:
+    """What a `Judge` made of an output.
+
+    Attributes:
+        passed: `None` if it gave no verdict.
+        reason: Its explanation, or else why it gave none.
+        subtype: How its run ended.
+    """
+
+    passed: bool | None
+    reason: str
+    subtype: str
+    simulated: bool
+
+
 @dataclass(kw_only=True, slots=True)
 class Trial:
     """One run of one design on one case.
@@ -39,6 +55,7 @@ class Trial:
         agreement: That of the last step that took votes.
         timeline: What happened, as lines of plain text, which are cut short.
         transcript: The same uncut, as `transcript.packed` writes it. Trials that an earlier version saved have none.
+        judge: The verdict on its output, if the scorer is a `Judge`.
         batched: Whether its calls went through message batches, at half the price and in no time that can be compared.
     """
 
@@ -69,6 +86,7 @@ class Trial:
     simulated: bool = False
     timeline: str = ""
     batched: bool = False
+    judge: Judged | None = None
     transcript: Annotated[str, AfterValidator(checked)] = field(default="", repr=False)
 
     def take_output(self, output: Any) -> None:
@@ -83,6 +101,8 @@ class Trial:
     @property
     def drop_cause(self) -> str:
         """Why it was dropped, if it was."""
+        if self.judge and self.judge.subtype in (CAPPED, "error_api"):  # Another pass may get past these.
+            return self.judge.subtype
         return self.subtype if self.subtype in DROPPED_SUBTYPES else "scorer"
 
 

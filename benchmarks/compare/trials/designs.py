@@ -31,7 +31,7 @@ from tierroute.router.threads import call_user_code, within
 from tierroute.router.workflow import summary
 from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.errors import InputError, TierrouteError, describe
-from tierroute.schemas.limits import Budget
+from tierroute.schemas.limits import Budget, DataPolicy
 from tierroute.schemas.money import MONEY, exact_arithmetic
 from tierroute.schemas.results import Result
 from tierroute.schemas.spec import Dollars, exact
@@ -69,6 +69,13 @@ class Design(ABC):
     """Of its output, by which labels are read."""
     outline: str | None = None
     """The cap counts the earlier passes of each design that has this name and outline."""
+    data_policies: Sequence[DataPolicy] = ()
+    """The limits on where its cases may go."""
+
+    @property
+    def has_drafts(self) -> bool:
+        """Whether a trial can have a draft to score beside its output."""
+        return False
 
     def fingerprint(self) -> str | None:
         """Changes with the design, so that a finished trial is reused only for the design that made it."""
@@ -101,12 +108,17 @@ class WorkflowDesign(Design):
         self._run_usd = summary.ceiling(self._workflow, self._workflow.steps)
         self.fields, self.outline = _output_fields(self._workflow), workflow_outline(self._setup)
         self.shape = Shape.union(map(shape_of, self._workflow.output_types))
+        self.data_policies = [policy] if (policy := self._workflow.spec.data_policy) else []
         if subagent := self._setup.subagent_with_own_client:
             raise InputError(f"{name}: its subagent {subagent} has a client of its own; give it none")
         if self._workflow.sandbox.writes and self._setup.make_deps and not self._workflow.sandbox.make_deps:
             raise InputError(f"{name}: its sandbox would write with the workflow's own deps; give it make_deps too")
         if self._make_deps is None and (needy := [tool.name for tool in _own_tools(self._workflow) if tool.takes_deps]):
             raise InputError(f"{name}: {needy[0]} takes deps, and each trial needs its own; give it make_deps")
+
+    @property
+    def has_drafts(self) -> bool:
+        return any(step.as_reviewer for step in self._workflow.steps.values())
 
     def warnings(self) -> Iterator[str]:
         if names := stubbed_writes(self._workflow):
@@ -270,6 +282,10 @@ class SavedDesign(Design):
     name: str
     trials: Mapping[tuple[str, int], Trial] = field(repr=False)
     worst_case_usd: Decimal | None = None
+
+    @property
+    def has_drafts(self) -> bool:
+        return any(trial.reviews for trial in self.trials.values())
 
     def most_usd(self, cases: Sequence[Case]) -> Decimal | None:
         return self.worst_case_usd

@@ -6,12 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 from tierroute.benchmarks.cases.case import Case
-from tierroute.benchmarks.compare.results.trial import CAP_IS_REACHED, CAPPED, DROPPED_SUBTYPES, Trial, trial_codec
+from tierroute.benchmarks.compare.results.trial import (
+    CAP_IS_REACHED,
+    CAPPED,
+    DROPPED_SUBTYPES,
+    Judged,
+    Trial,
+    trial_codec,
+)
 from tierroute.benchmarks.compare.trials.designs import CallableDesign, Design, SavedDesign, WorkflowDesign
-from tierroute.benchmarks.compare.trials.scoring import Scorer, score
+from tierroute.benchmarks.compare.trials.scoring import Scorer, score, score_by_judge
 from tierroute.benchmarks.compare.trials.spend_cap import Account, Spending
 from tierroute.benchmarks.compare.trials.waves import Waves
 from tierroute.schemas.errors import StoreError
@@ -39,12 +47,27 @@ class _Slot(NamedTuple):
         return self.key(self.design.outline)
 
 
+class PaidScorer(Protocol):
+    """A scorer that spends from the comparison's cap."""
+
+    def account_of(self, case: Case) -> str: ...
+
+    async def judged(self, case: Case, answer: Any, spending: Spending, waves: Waves | None) -> Judged: ...
+
+
 class Runner:
     """What runs the trials of one comparison."""
 
     def __init__(
-        self, designs: Sequence[Design], cases: Sequence[Case], repeats: int, spending: Spending, scorer: Scorer | None
+        self,
+        designs: Sequence[Design],
+        cases: Sequence[Case],
+        repeats: int,
+        spending: Spending,
+        scorer: Scorer | None,
+        judge: PaidScorer | None = None,
     ) -> None:
+        self._judge = judge
         self._designs, self._cases, self._repeats, self._scorer = designs, cases, repeats, scorer
         self._spending, self._recording = spending, spending.recording
         self._digests = [case.digest for case in cases]  # Once, since it reads an email's file.
@@ -60,11 +83,13 @@ class Runner:
             await waves.collect_earlier()
         if self._recording.is_kept:
             self._fingerprints = {design.name: self._fingerprint(design) for design in self._designs}
-            self._spending.count_earlier_passes((slot.account for slot in self._slots()), self._unlisted_usd)
+            of_judge = map(self._judge.account_of, self._cases) if self._judge else ()
+            accounts = chain((slot.account for slot in self._slots()), of_judge)
+            self._spending.count_earlier_passes(accounts, self._unlisted_usd)
         slots = self._slots()
 
         async def fill(slot: _Slot) -> None:
-            self._trials[slot.design.name][slot.place] = await self._scored(slot, in_waves=waves is not None)
+            self._trials[slot.design.name][slot.place] = await self._scored(slot, waves)
             on_trial()
             await asyncio.sleep(0)  # A trial that needed no request must not keep out a cancellation.
 
@@ -94,7 +119,7 @@ class Runner:
             yield f"Earlier calls that got no reply count against the cap at their worst case, {dollars(usd)}."
 
     def _is_stopped_by_cap(self) -> bool:
-        return any(trial.subtype == CAPPED for trials in self._trials.values() for trial in trials.values())
+        return any(trial.drop_cause == CAPPED for trials in self._trials.values() for trial in trials.values())
 
     def _slots(self) -> Iterator[_Slot]:
         """Each design takes its turn at going first."""
@@ -140,16 +165,19 @@ class Runner:
             self._unproven.add(design.name)
         return trial
 
-    async def _scored(self, slot: _Slot, *, in_waves: bool) -> Trial:
+    async def _scored(self, slot: _Slot, waves: Waves | None) -> Trial:
         if trial := self._finished(slot):
             self._reused[slot.design.name] += 1
-        elif in_waves:
+        elif waves:
             trial = await self._attempted(slot, self._spending.account_at_once(slot.account))
         else:
             worst = slot.design.most_usd([slot.case]) if isinstance(slot.design, WorkflowDesign) else None
             async with self._spending.account(slot.account, worst or Decimal(0)) as account:
                 trial = await self._attempted(slot, account)
-        await score(trial, slot.case, self._scorer)
+        if self._judge:
+            await score_by_judge(trial, partial(self._judge.judged, slot.case, spending=self._spending, waves=waves))
+        else:
+            await score(trial, slot.case, self._scorer)
         return trial
 
     async def _attempted(self, slot: _Slot, account: Account) -> Trial:

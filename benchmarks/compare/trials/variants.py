@@ -1,4 +1,4 @@
-"""A workflow with other models, efforts or budgets, without another file."""
+"""A workflow with other models, prompts, tools or limits, without another file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, TypeVar
 
+from tierroute.benchmarks.compare.trials.step_options import options_of, with_option
 from tierroute.router.router import Router
 from tierroute.router.workflow.graph import Workflow, branches_of
 from tierroute.router.workflow.subagent import Subagent
@@ -26,8 +27,9 @@ _OPTIONS_OF_ALL = ("model", "effort", "max_tokens")
 def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
     """A copy of a router with some options changed, as in `{"resolve.model": "haiku"}`.
 
-    A key is `STEP.model`, `STEP.effort`, `STEP.max_tokens`, `STEP.votes` or `STEP.budget.FIELD`.
-    `budget.FIELD` is the run's.
+    A key is `STEP.model`, `STEP.effort`, `STEP.max_tokens`, `STEP.votes`, `STEP.prompt` or `STEP.budget.FIELD`.
+    A loop also has `STEP.permissions.mode`, and `STEP.tools`: a list of tools, or of names of its own. Names that
+    begin with `-` mean all but those. `budget.FIELD` and `permissions.mode` are the run's.
     `*` is every step with a model, those of subagents too, and `*.model` gives a single-model baseline, which
     has no stand-ins.
     A step within a branch goes by its path, as in `extract/read.model` or `checks/guard/sort.effort`.
@@ -40,14 +42,19 @@ def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
         try:
             workflow, _ = _with(workflow, key, changes[key])
         except WorkflowError as error:
-            raise InputError(f"{key}={changes[key]}: {error}") from None
-    return router.with_options(steps=workflow.spec.steps, budget=workflow.spec.budget, fallback=workflow.spec.fallback)
+            raise InputError(f"{key}={changes[key]!s:.80}: {error}") from None
+    spec = workflow.spec
+    return router.with_options(
+        steps=spec.steps, budget=spec.budget, fallback=spec.fallback, permissions=spec.permissions
+    )
 
 
 def _with(workflow: Workflow, key: str, value: Any) -> tuple[Workflow, Decimal | None]:
     """The changed workflow, and how many times dearer a model has become if one is what changed."""
     if key in _BUDGET_OPTIONS:
         return Workflow(replace(workflow.spec, budget=replace(workflow.budget, **{key.partition(".")[2]: value}))), None
+    if key == "permissions.mode":
+        return Workflow(replace(workflow.spec, permissions=replace(workflow.permissions, mode=value))), None
     name, _, option = key.partition(".")
     option = "budget.usd" if option == "budget" else option
     _require_variable(workflow, key, name, option)
@@ -79,7 +86,9 @@ def _branches_with(step: BaseStep, key: str, value: Any) -> tuple[BaseStep, Deci
 
 
 def _varied_options(workflow: Workflow) -> dict[str, Sequence[str]]:
-    options = {name: step.varied_options for name, step in workflow.steps.items() if step.varied_options}
+    options: dict[str, Sequence[str]] = {
+        name: options_of(step) for name, step in workflow.steps.items() if step.varied_options
+    }
     for branch in (branch for by_name in workflow.branches.values() for branch in by_name.values()):
         options |= {f"{branch.label}/{name}": each for name, each in _varied_options(branch.workflow).items()}
     return options
@@ -101,7 +110,7 @@ def _step_with(
     if option in _BUDGET_OPTIONS:
         return step.with_option("budget", replace(step.limits, **{option.partition(".")[2]: value})), None
     is_baseline = is_for_all and option == "model"
-    changed = step.with_only_model(value) if is_baseline else step.with_option(option, value)
+    changed = step.with_only_model(value) if is_baseline else with_option(step, option, value)
     uses = [use for use in changed.model_uses if is_baseline or use.option == option]
     if not uses:
         return changed, None

@@ -73,9 +73,9 @@ function mentions(record, designs, pattern) {
   const inPairs = (pairs) => pairs.some(([, text]) => has(text));
   const inEvent = ([kind, , title, text, result]) => (kind !== "model" && has(title)) || has(text) || has(result);
   const inTrial = (trial) =>
-    inPairs(trial.fields) || [trial.reason, trial.timeline].some(has) || trial.events.some(inEvent);
+    inPairs(trial.fields) || [trial.reason, trial.judge, trial.timeline].some(has) || trial.events.some(inEvent);
   return (
-    [record.id, record.group, record.text, record.sent, ...record.replies].some(has) ||
+    [record.id, record.group, record.text, record.sent, record.reference, ...record.replies].some(has) ||
     inPairs(record.before) ||
     inPairs(record.expected) ||
     designs.some((design) => record.trials[design].some(inTrial))

@@ -119,6 +119,7 @@ class CaseView {
       record.replies.length > 0 && [element("h4", "Its replies to questions"), record.replies.map((text) => this.text("blockquote", text))],
       element("h4", "Expected"),
       record.expected.length ? this.fields(record.expected) : element("p.note", "Whatever the scorer accepts."),
+      record.reference && [element("h4", "The judge's reference"), this.text("blockquote.reference", readable(record.reference))],
       element("div.cards.wide", designs),
     );
   }
@@ -137,6 +138,7 @@ class CaseView {
     return [
       element("small", run.about),
       run.fields.length > 0 && [element("h4", "Answer"), this.fields(run.fields)],
+      run.judge && [element("h4", "The judge's reason"), this.text("blockquote.judged", run.judge)],
       run.ending && [element("h4", run.ending), run.reason && this.text("blockquote", run.reason)],
       run.events.length > 0 && [element("h4", "What happened"), element("ol.events", run.events.map((event) => this.event(event)))],
       run.timeline && [element("h4", "What happened, cut short by the version that saved it"), this.text("pre", run.timeline)],

@@ -15,12 +15,15 @@ from tierroute.benchmarks.compare import api
 from tierroute.benchmarks.compare.ci_gate import MIN_SCORED, Gate, gate
 from tierroute.benchmarks.compare.comparison import Comparison
 from tierroute.benchmarks.compare.inputs import Competitor, cases_of, designs_of
+from tierroute.benchmarks.compare.judge.judging import Judging
+from tierroute.benchmarks.compare.judge.options import Judge
 from tierroute.benchmarks.compare.results.trial import CAPPED
 from tierroute.benchmarks.compare.saved import json_chunks
 from tierroute.benchmarks.compare.trials.designs import CallableDesign
-from tierroute.cli.compare.designs import designs_named, file_of, settings
+from tierroute.cli.compare.designs import designs_named, file_of, prompt_files, settings
 from tierroute.cli.compare.files import write_reports
 from tierroute.cli.compare.report import show_comparison, show_gate
+from tierroute.cli.compare.scorers import scorer_named
 from tierroute.cli.shared.backend import BackendFlags, base_url_option, simulate_option
 from tierroute.cli.shared.batch_api import (
     WAITING,
@@ -32,10 +35,10 @@ from tierroute.cli.shared.batch_api import (
 )
 from tierroute.cli.shared.case_flags import case_options, cases_from
 from tierroute.cli.shared.output_files import require_writable
-from tierroute.cli.shared.python_names import from_python
 from tierroute.cli.shared.report import INTERRUPTED
 from tierroute.cli.shared.terminal import json_option, prints_aside, say_aside, say_chunks
 from tierroute.schemas.errors import InputError, TierrouteError
+from tierroute.schemas.money import MONEY
 from tierroute.steps.costs.ceiling import dollars
 from tierroute.steps.values.json_data import digest
 
@@ -51,7 +54,10 @@ _BROKEN = 2
     "--variant", "variants", multiple=True, metavar="STEP.OPTION=VALUE,...", help="Add the last workflow, so changed."
 )
 @click.option("--baselines", is_flag=True, help="Add the last workflow on Haiku, on Sonnet and on Opus alone.")
-@click.option("--scorer", metavar="FILE.py:NAME", help="A function of a case and an output that says if it is right.")
+@click.option("--scorer", metavar="FILE.py:NAME", help="A function that says if a case's output is right, or a Judge.")
+@click.option("--judge", metavar="RUBRIC|@FILE", help="Have a model pass or fail each output by this rubric.")
+@click.option("--judge-model", metavar="MODEL", help="The judge's model. By default, opus.")
+@click.option("--judge-reference", metavar="FIELD", help="The expected field with a good answer, if not `reference`.")
 @click.option("--escalation", metavar="FIELD=VALUE", help="What makes an output an escalation.")
 @click.option("--repeats", type=click.IntRange(1), default=1, help="How often each case is run.")
 @click.option("--concurrency", type=click.IntRange(1), default=8, show_default=True, help="Trials at once.")
@@ -111,6 +117,8 @@ def compare(**flags: Any) -> None:
 def _compare(flags: dict[str, Any]) -> int:
     outputs = {kind: flags[kind] for kind in _REPORTS if flags[kind]}
     inputs = [("the cases", flags["cases"]), *(("a design", file_of(spec)) for spec in flags["designs"])]
+    inputs += [("the rubric", Path(flags["judge"][1:]))] if (flags["judge"] or "").startswith("@") else []
+    inputs += [("a prompt", path) for path in prompt_files(flags["variants"])]
     require_writable(outputs, inputs + [("the recording", flags[key]) for key in ("record", "replay") if flags[key]])
     if flags["outcomes"]:
         require_table_name(flags["outcomes"])
@@ -141,7 +149,9 @@ def _cancel(flags: dict[str, Any], record: Path | None, batch: BatchFlags) -> in
     backend = BackendFlags(flags["simulate"], flags["base_url"])
     with prints_aside():
         designs = designs_named(flags["designs"], flags["variants"], backend, baselines=flags["baselines"])
-    report_cancelled(api.cancel_batches(designs, record, batch.cancel_poll_seconds), flags["as_json"])
+        scorer = scorer_named(flags, backend)
+    judge = scorer if isinstance(scorer, Judge) else None
+    report_cancelled(api.cancel_batches(designs, record, batch.cancel_poll_seconds, judge), flags["as_json"])
     return 0
 
 
@@ -154,13 +164,13 @@ def _run(flags: dict[str, Any], record: Path | None, batch: BatchFlags | None) -
     if flags["replay"] and (backend.simulate or backend.base_url):
         raise InputError("--replay calls no server; give it without --simulate and --base-url")
     designs = designs_named(flags["designs"], flags["variants"], backend, baselines=flags["baselines"])
-    scorer = from_python(flags["scorer"]) if flags["scorer"] else None
+    scorer = scorer_named(flags, backend)
     cases = cases_of(cases_from(flags["cases"], flags), has_scorer=scorer is not None)
     if flags["outcomes"] and (chat := next((case for case in cases if case.earlier), None)):
         problem = f"case {chat.id} is sent message by message, and `calibrate` routes single messages"
         raise InputError(f"--outcomes: {problem}; give the case the assistant's recorded turns too, or leave it out")
     escalation = settings(flags["escalation"], "--escalation") if flags["escalation"] else None
-    _announce(designs, cases, flags, record)
+    _announce(designs, cases, scorer, flags, record)
     options = {name: flags[name] for name in ("repeats", "concurrency", "max_usd", "margin", "replay")}
     options |= batch.options("trials") if batch else {}
     return with_progress(designs, cases, scorer=scorer, escalation=escalation, record=record, **options)
@@ -175,12 +185,16 @@ def with_progress(designs: Mapping[str, Competitor], cases: Sequence[Case], **op
 
 
 def _announce(
-    designs: Mapping[str, Competitor], cases: Sequence[Case], flags: dict[str, Any], record: Path | None
+    designs: Mapping[str, Competitor], cases: Sequence[Case], scorer: Any, flags: dict[str, Any], record: Path | None
 ) -> None:
     entrants, cap = designs_of(designs), flags["max_usd"]
     worst = api.worst_case_usd(entrants, cases, flags["repeats"])
     is_free = flags["simulate"] or flags["replay"]
-    cost = f"By their budgets, the workflows cost at most {dollars(worst)}" + (", not billed" if is_free else "")
+    who = "workflows"
+    if isinstance(scorer, Judge):
+        who = "workflows and the judge"
+        worst = MONEY.add(worst, Judging(scorer, entrants, cases).worst_case_usd(flags["repeats"]))
+    cost = f"By their budgets, the {who} cost at most {dollars(worst)}" + (", not billed" if is_free else "")
     if flags["baselines"]:
         cost += ". A baseline's budgets rise with its model's price"
     if any(isinstance(design, CallableDesign) for design in entrants):
@@ -188,6 +202,8 @@ def _announce(
     say_aside(
         f"Designs: {len(designs)}. Cases: {len(cases):,}. {cost}" + ("." if cap is None else f"; the cap is ${cap:g}.")
     )
+    if flags["simulate"] and isinstance(scorer, Judge):
+        say_aside("A simulated judge passes every answer.")
     if flags["outcomes"] and len(designs) == 1:
         say_aside("`calibrate` will need the outcomes of two models or more, which --baselines adds.")
     if record and record.exists():

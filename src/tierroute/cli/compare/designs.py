@@ -1,5 +1,6 @@
 """Turns the arguments of `tierroute compare` into named designs."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from tierroute.benchmarks.compare.trials.variants import variant
 from tierroute.cli.shared.backend import BackendFlags
 from tierroute.cli.shared.loading import connected, load
 from tierroute.cli.shared.python_names import IN_PYTHON, from_python
+from tierroute.router.readers.files import decode, read_bytes
 from tierroute.router.router import Router
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.models import TIERS
@@ -29,7 +31,7 @@ def designs_named(
     if (variants or baselines) and not workflows:
         raise InputError("--variant and --baselines need a workflow among the designs")
     for name, router in workflows[-1:]:
-        named += [(f"{name}[{text}]", variant(router, settings(text, "--variant"))) for text in variants]
+        named += [(f"{name}[{text}]", variant(router, _changes(text))) for text in variants]
         named += [(f"{name}@{tier}", variant(router, {"*.model": tier})) for tier in (TIERS if baselines else ())]
     seen: Counter[str] = Counter()
     designs = {}
@@ -44,11 +46,36 @@ def file_of(spec: str) -> Path:
     return Path(match[1] if match else spec)
 
 
+def text_or_file(given: str) -> str:
+    """`@FILE` stands for that file's text."""
+    if given.startswith("@"):
+        return decode(read_bytes(Path(given[1:])), given[1:]).replace("\r\n", "\n").strip()
+    if os.path.isfile(given):  # noqa: PTH113 (Path raises for a long text)
+        raise InputError(f"{given} would be sent as it stands; for the text of that file, write @{given}")
+    return given
+
+
+def prompt_files(variants: Sequence[str]) -> list[Path]:
+    changes = (change for text in variants for change in settings(text, "--variant").items())
+    return [Path(value[1:]) for key, value in changes if key.endswith(".prompt") and value.startswith("@")]
+
+
+def _changes(text: str) -> dict[str, object]:
+    return {key: _value_of(key, given) for key, given in settings(text, "--variant").items()}
+
+
+def _value_of(key: str, given: str) -> object:
+    if key.endswith(".tools"):
+        return [] if given == "none" else given.split()
+    return text_or_file(given) if key.endswith(".prompt") else given
+
+
 def settings(text: str, option: str) -> dict[str, str]:
     pairs = [[part.strip() for part in setting.split("=", 1)] for setting in text.split(",")]
     if not all(len(pair) == 2 and all(pair) for pair in pairs):
         example = "resolve.model=haiku,resolve.effort=low" if option == "--variant" else "action=escalate"
-        raise InputError(f"{option} takes settings such as {example}, not {text!r}")
+        hint = "; put a prompt that has commas in a file, and write STEP.prompt=@FILE" if ".prompt=" in text else ""
+        raise InputError(f"{option} takes settings such as {example}, not {text!r}{hint}")
     return {name: value for name, value in pairs}  # noqa: C416 (the pairs are lists)
 
 

@@ -39,12 +39,14 @@ def _write_page(comparison: Comparison, file: TextIO) -> None:
 
 def _write_trials(comparison: Comparison, file: TextIO) -> None:
     cases, write = {case.id: case for case in comparison.labelled}, row_writer(file)
-    write(["id", "group", "text", "expected", "design", "repeat", *_COLUMNS, "cost_usd", "simulated"])
+    of_judge = ["judge_reason"] if comparison.judge else []
+    write(["id", "group", "text", "expected", "design", "repeat", *_COLUMNS, "cost_usd", "simulated", *of_judge])
     for side_by_side in zip(*comparison.trials.values(), strict=True):
         for design, trial in zip(comparison.trials, side_by_side, strict=True):
             case, figures = cases[trial.case], (getattr(trial, name) for name in _COLUMNS)
             about = [case.id, case.group, case.text, dict(case.expected), design, trial.repeat + 1]
-            write([*about, *figures, _cost(trial), trial.simulated])
+            judged = [trial.judge and trial.judge.reason] if of_judge else []
+            write([*about, *figures, _cost(trial), trial.simulated, *judged])
 
 
 def _cost(trial: Trial) -> float | None:

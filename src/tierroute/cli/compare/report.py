@@ -9,6 +9,7 @@ from tierroute.benchmarks.cases.warnings import some_of
 from tierroute.benchmarks.compare.ci_gate import Gate
 from tierroute.benchmarks.compare.comparison import Comparison
 from tierroute.benchmarks.compare.results.figures import NO_ANSWER
+from tierroute.benchmarks.compare.results.judge_report import judge_in_words
 from tierroute.benchmarks.compare.results.recommendation import caveat_on
 from tierroute.benchmarks.compare.results.report import Contrast, DesignReport
 from tierroute.cli.shared.terminal import SIMULATED, one_line, say, say_table
@@ -41,6 +42,11 @@ def show_comparison(comparison: Comparison) -> None:
         _show_contrast(found, design)
     for design in designs:
         _show_details(design)
+    if comparison.judge:
+        say()
+        _paragraph("The judge", bold=True)
+        for line in judge_in_words(comparison.judge):
+            _paragraph(line, indent="  ")
     for warning in comparison.warnings:
         say()
         _paragraph(warning, fg="yellow")

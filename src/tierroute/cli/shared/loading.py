@@ -80,7 +80,7 @@ def _from_file(flow: Path, backend: BackendFlags | None, options: dict[str, Any]
 
     with prints_aside():
         file = WorkflowFile(flow, Router)
-    if client := _client(backend, file.stand_in, file.model_rows):
+    if client := client_for(backend, file.stand_in, file.model_rows):
         options["client"] = client
     router = file.build(**options)
     if "client" in options:
@@ -91,13 +91,13 @@ def _from_file(flow: Path, backend: BackendFlags | None, options: dict[str, Any]
 def connected(router: Router[Any], backend: BackendFlags | None) -> Router[Any]:
     """A router that was built in Python, with the client that the flags ask for in place of its own."""
     rows = [row for member in router.setup.agents for row in member.workflow.spec.model_table]
-    if client := _client(backend, None, rows):
+    if client := client_for(backend, None, rows):
         router = router.with_options(client=client)
         _require_one_client(router)
     return router
 
 
-def _client(backend: BackendFlags | None, stand_in: Any, model_rows: list[Model]) -> Any:
+def client_for(backend: BackendFlags | None, stand_in: Any, model_rows: list[Model]) -> Any:
     if backend and backend.simulate:
         from tierroute.testing.workflow_file import stand_in_client
 
