@@ -54,7 +54,7 @@ def _conclusion(edges: list[SampledEdge], traffic: list[Traffic], limit: float |
 def _gaps(edges: list[SampledEdge], traffic: list[Traffic], limit: float | None) -> list[str]:
     """A job that has checked nothing must not say that all is well."""
     if not traffic:
-        return ["There are no runs to audit."]
+        return ["There are no runs to audit. If you expected some, check --store and the filters."]
     if edges and limit is None:
         return ["There is no limit to hold the reviews to. Give one with --max-overturned."]
     if limit and not edges:

@@ -47,6 +47,13 @@ class Rise(Value):
     overturned: int
 
 
+class Lapse(Value):
+    """An edge has matched no run `since` then, though its router has answered so many `runs` that it should have."""
+
+    since: datetime
+    runs: int
+
+
 class SampledEdge(Value):
     """One edge of the router `name` that sends a sample to a review. Only with a limit has it a `status`."""
 
@@ -56,6 +63,7 @@ class SampledEdge(Value):
     when: str
     status: Status | None
     rise: Rise | None
+    lapse: Lapse | None
     total: Estimate
     by_version: list[VersionEstimate]
     by_week: list[WeekEstimate]

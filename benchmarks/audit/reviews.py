@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tierroute.benchmarks.audit.report import Estimate, Rise, SampledEdge, Status, VersionEstimate, WeekEstimate
+from tierroute.benchmarks.audit.report import Estimate, Lapse, Rise, SampledEdge, Status, VersionEstimate, WeekEstimate
 from tierroute.benchmarks.audit.runs import Run
 from tierroute.benchmarks.statistics.sequential import has_risen, lower_bound, share_of, start_of_rise, upper_bound
 from tierroute.schemas.runs import SampleOutcome
@@ -18,11 +18,14 @@ K = TypeVar("K", bound=Hashable)
 FALSE_ALARMS = 0.04
 """For all sampled edges and all looks together. The traffic has the rest of 5%."""
 _INTERVAL_MISSES = 0.05
+_LAPSE_RUNS = 100
+_LAPSE_BY_CHANCE = 1e-6
 
 
 class _Answer(NamedTuple):
-    """One run that matched a sampled edge."""
+    """One run that matched a sampled edge. Its `number` counts its router's runs that succeeded or matched one."""
 
+    number: int
     at: datetime
     version: str | None
     rate: float
@@ -39,11 +42,16 @@ class _Key(NamedTuple):
 def sampled_edges(runs: Iterable[Run], limit: float | None) -> list[SampledEdge]:
     """In the order in which they first appear, so that a new edge changes no other's test."""
     answers: defaultdict[_Key, list[_Answer]] = defaultdict(list)
+    counted: Counter[str | None] = Counter()
     for run in runs:
+        counted[run.name] += run.succeeded or bool(run.route.samples)  # One that is under way may yet match.
         for line in run.route.samples:
             key = _Key(run.name, line.step, line.to, line.when)
-            answers[key].append(_Answer(run.started_at, run.version, line.rate, line.outcome))
-    return [_audited(key, each, limit, rank) for rank, (key, each) in enumerate(answers.items())]
+            answers[key].append(_Answer(counted[run.name], run.started_at, run.version, line.rate, line.outcome))
+    return [
+        _audited(key, each, _lapse(each, counted[key.name]), limit, rank)
+        for rank, (key, each) in enumerate(answers.items())
+    ]
 
 
 def alarms(overturned: ArrayLike, limit: float, rank: int) -> NDArray[np.bool_]:
@@ -57,14 +65,18 @@ def interval(overturned: ArrayLike, unknown: ArrayLike, drawn: ArrayLike, rank: 
     return np.array([lower_bound(overturned, drawn, alpha), upper_bound(np.add(overturned, unknown), drawn, alpha)])
 
 
-def _audited(key: _Key, answers: Sequence[_Answer], limit: float | None, rank: int) -> SampledEdge:
+def _audited(key: _Key, answers: Sequence[_Answer], lapse: Lapse | None, limit: float | None, rank: int) -> SampledEdge:
     total, drawn = _estimate(answers), [each for each in answers if each.outcome != "not_drawn"]
     rise = None if limit is None else _rise(drawn, limit, rank)
     versions, weeks = _groups(answers, lambda each: each.version), _groups(answers, _week)
+    status: Status | None = None
+    if limit is not None:
+        status = "alarm" if rise else "too_little_data" if lapse else _status_short_of_alarm(total, drawn, limit, rank)
     return SampledEdge(
         **key._asdict(),
-        status=None if limit is None else "alarm" if rise else _status_short_of_alarm(total, drawn, limit, rank),
+        status=status,
         rise=rise,
+        lapse=lapse,
         total=total,
         by_version=[VersionEstimate(version=version, **vars(_estimate(each))) for version, each in versions.items()],
         by_week=[WeekEstimate(week=week, **vars(_estimate(each))) for week, each in weeks.items()],
@@ -78,6 +90,15 @@ def _rise(drawn: Sequence[_Answer], limit: float, rank: int) -> Rise | None:
         return None
     start = start_of_rise(overturned, limit)
     return Rise(since=drawn[start].at, reviews=len(drawn) - start, overturned=sum(overturned[start:]))
+
+
+def _lapse(answers: Sequence[_Answer], router_runs: int) -> Lapse | None:
+    """Old reviews must not vouch for a deploy that has lost the edge. One that seldom matches may have long gaps."""
+    first, last = answers[0], answers[-1]
+    if (unmatched := router_runs - last.number) < _LAPSE_RUNS:
+        return None
+    chance_that_all_came_early = ((last.number - first.number) / (router_runs - first.number)) ** (len(answers) - 1)
+    return Lapse(since=last.at, runs=unmatched) if chance_that_all_came_early < _LAPSE_BY_CHANCE else None
 
 
 def _status_short_of_alarm(total: Estimate, drawn: Sequence[_Answer], limit: float, rank: int) -> Status:

@@ -20,6 +20,7 @@ class Run(NamedTuple):
     version: str | None
     live: bool
     simulated: bool
+    succeeded: bool
     route: RunRoute
 
 
@@ -45,7 +46,8 @@ def read_runs(store: Store, newest_first: Iterable[RunInfo]) -> Evidence:
         except UnknownRunError:  # It was deleted since it was listed, or is still queued.
             continue
         live = not info.simulated and bool(info.cost_usd or info.spend) and not _has_simulated_spend(info)
-        found.runs.append(Run(info.started_at, info.name, info.version, live, info.simulated, route))
+        succeeded = info.subtype == "success"
+        found.runs.append(Run(info.started_at, info.name, info.version, live, info.simulated, succeeded, route))
     found.runs.reverse()
     if any(run.live for run in found.runs):
         found.simulated_left_out = sum(run.simulated for run in found.runs)

@@ -23,6 +23,9 @@ def finding(edge: SampledEdge, limit: float) -> str:
     if rise := edge.rise:
         count = f"{rise.overturned:,} of {rise.reviews:,} sampled answers since {rise.since:%Y-%m-%d %H:%M} UTC"
         return f"{label}: the rate has been above {allowed}. The reviewer overturned {count}."
+    if lapse := edge.lapse:
+        unmatched = f"none of the {lapse.runs:,} runs since {lapse.since:%Y-%m-%d %H:%M} UTC has matched this edge"
+        return f"{label}: {unmatched}. If you removed or changed it on purpose, move --since past that time."
     if edge.status == "ok":
         return f"{label}: at most {total.interval[1]:.1%} would be overturned, and the limit is {allowed}."
     unknown = total.failed + total.open + total.by_fallback

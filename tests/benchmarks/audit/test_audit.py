@@ -188,6 +188,25 @@ def test_reviews_with_no_verdict_neither_raise_an_alarm_nor_hide_one(outcome):
     assert total()["interval"][1] > 12 / 612
 
 
+def test_old_reviews_do_not_vouch_for_a_deploy_that_lost_the_edge():
+    list_runs(*sampled("upheld", 48), *[RunRoute([Hop("answer", None, False)], [])] * 100, subtype="success")
+    found = audit("--max-overturned", 0.3)
+    assert found["status"] == "too_little_data"
+    assert found["sampled_edges"][0]["lapse"] == {"since": "2026-11-03T23:00:00Z", "runs": 100}
+    assert "none of the 100 runs since 2026-11-03 23:00 UTC has matched" in found["reasons"][0]
+    assert audit("--max-overturned", 0.3, "--until", "2026-11-07")["status"] == "ok"
+
+
+def test_runs_that_are_under_way_are_no_lapse():
+    list_runs(*sampled("upheld", 48), *going("answer", 100))
+    assert audit("--max-overturned", 0.3)["status"] == "ok"
+
+
+def test_nor_is_a_gap_in_an_edge_that_seldom_matches():
+    list_runs(*(sampled("upheld", 1) + going("other", 100)) * 2, subtype="success")
+    assert audit()["sampled_edges"][0]["lapse"] is None
+
+
 def test_a_new_sample_rate_does_not_tilt_the_estimate():
     good = sampled("upheld", 90, 0.9) + sampled("not_drawn", 10, 0.9)
     bad = sampled("upheld", 5, 0.1) + sampled("overturned", 5, 0.1) + sampled("not_drawn", 90, 0.1)
