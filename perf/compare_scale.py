@@ -83,7 +83,8 @@ def page_figures(page: Path) -> dict[str, float]:
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline).new_page()
         tab.set_default_timeout(600_000)
         session, figures = tab.context.new_cdp_session(tab), {"page_mb": page.stat().st_size / 1e6}
         session.send("Performance.enable")
