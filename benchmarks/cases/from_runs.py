@@ -1,10 +1,10 @@
 """Turns one stored run into a line of a case file, with its answer as the label."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tierroute.benchmarks.cases.cells import expected_fields
+from tierroute.benchmarks.cases.cells import expected_fields, is_empty
 from tierroute.benchmarks.cases.conversations import conversation_in
 from tierroute.benchmarks.cases.matching import MISSING, matches, value_at
 from tierroute.benchmarks.cases.provenance import MODEL, SIMULATOR, WORKFLOW
@@ -32,6 +32,7 @@ _NO_CONTEXT = "were given facts, instructions or deps, which a case does not car
 _NO_EVIDENCE = "follow turns whose tool results a case does not carry"
 _NO_PROMPT = "had a system prompt or tools, which a case does not carry"
 _PREDICTION = {"label", "score", "sure"}
+_MOST_WORDS_IN_A_LABEL = 12
 
 
 class Unusable(Exception):
@@ -40,11 +41,18 @@ class Unusable(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Labels:
-    """Which answer is the label: that of `step` or else of the run, and all of its fields or only these."""
+    """Which answer is the label: that of `step` or else of the run, and all of its fields or only these.
+
+    `seen` gathers the paths in the answers that were read, so that a misspelt field can be told from a rare one.
+    """
 
     step: str | None = None
     fields: Sequence[str] = ()
     reviewed: bool = False
+    seen: set[str] = field(default_factory=set)
+
+    def unknown_fields(self) -> list[str]:
+        return [path for path in self.fields if self.seen and path not in self.seen]
 
 
 class Line(NamedTuple):
@@ -62,19 +70,21 @@ def line_of_run(state: RunState, labels: Labels, *, is_simulated: bool) -> Line:
     if isinstance(output, dict) and output.keys() == _PREDICTION and all(call.step != answer.step for call in calls):
         raise Unusable("a learned step's own guess")
     earlier = messages_for(header.earlier) if header.earlier else header.history
+    expected = _expected(output, labels)
     cells = {
         "id": header.run_id,
         **_said([*_as_heard(state, earlier), {"role": "user", "content": header.message}]),
         "replies": _replies(state, answer),
         "group": header.thread and "/".join(filter(None, (header.name, header.tenant, header.thread))),
-        "expected": _expected(output, labels.fields),
+        "expected": expected,
         "labelled_by": SIMULATOR if is_simulated else MODEL if calls else WORKFLOW,
     }
     caveats = {
         _NO_CONTEXT: header.facts or header.instructions or header.had_deps,
         _NO_EVIDENCE: any(_is_note(block, "evidence") for turn in earlier for block in turn["content"]),
     }
-    return Line({name: cell for name, cell in cells.items() if cell}, [text for text, has in caveats.items() if has])
+    said = [*(text for text, has in caveats.items() if has), *_caveats_on(expected)]
+    return Line({name: cell for name, cell in cells.items() if cell}, said)
 
 
 def line_of_call(call: RecordedCall, labels: Labels, *, group: str, is_simulated: bool) -> Line:
@@ -86,14 +96,16 @@ def line_of_call(call: RecordedCall, labels: Labels, *, group: str, is_simulated
     turns = [_without_thinking(message) for message in call.request["messages"]]
     if not turns or turns[-1]["role"] != "user":
         raise Unusable("the request does not end with the user's message")
+    said, expected = _said(turns), _expected(_output_of(call), labels)
     cells = {
         "id": call.run_id,
-        **_said(turns),
+        **said,
         "group": group,
-        "expected": _expected(_output_of(call), labels.fields),
+        "expected": expected,
         "labelled_by": SIMULATOR if is_simulated else MODEL,
     }
-    return Line(cells, [_NO_PROMPT] if call.request.get("system") or call.request.get("tools") else [])
+    had_prompt = call.request.get("system") or call.request.get("tools")
+    return Line(cells, [*([_NO_PROMPT] if had_prompt else []), *_caveats_on(expected)])
 
 
 def _answer(state: RunState, labels: Labels) -> StepFinished:
@@ -186,11 +198,13 @@ def _said(turns: list[Block]) -> dict[str, Any]:
     return {"text": turns[0]["content"]} if is_plain else {"messages": turns}
 
 
-def _expected(output: Any, fields: Sequence[str]) -> dict[str, Any]:
+def _expected(output: Any, labels: Labels) -> dict[str, Any]:
     """It is read back too, and the run's own answer must then be right."""
     expected = output if isinstance(output, dict) else {WHOLE: output}
-    if fields:
+    if fields := labels.fields:
+        labels.seen.update(path for path, _ in _paths(expected))
         expected = {path: value for path in fields if (value := value_at(expected, path)) is not MISSING}
+        labels.seen.update(expected)
     try:
         read = expected_fields({"expected": expected}, "")
     except InputError:
@@ -200,3 +214,19 @@ def _expected(output: Any, fields: Sequence[str]) -> dict[str, Any]:
     if not all(value is not MISSING and matches(value, value_at(output, path)) for path, value in read.items()):
         raise Unusable("the answer cannot be written as a label")
     return expected
+
+
+def _caveats_on(expected: dict[str, Any]) -> Iterator[str]:
+    for path, value in _paths(expected):
+        if is_empty(value):
+            yield f"have no value in {path}, so a design may give any"
+        elif isinstance(value, str) and len(value.split()) > _MOST_WORDS_IN_A_LABEL:
+            yield f"have free text in {path}, which no design will repeat. Leave it out with --field, or use a scorer"
+
+
+def _paths(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each field by its dotted path, with those that hold others."""
+    for name, value in fields.items():
+        yield prefix + name, value
+        if isinstance(value, dict):
+            yield from _paths(value, f"{prefix}{name}.")

@@ -193,6 +193,34 @@ def test_an_answer_that_no_case_can_hold_does_not_spoil_the_file():
     assert cases["json"].labelled_by == "workflow"
 
 
+def test_a_misspelt_field_is_an_error_even_beside_a_good_one_and_a_rare_field_is_not():
+    answers = {"plain": {"trade": "plumber"}, "rare": {"trade": "roofer", "job": {"Urgent": True}}}
+    router = desk(Function("code", fn=lambda ctx: answers[ctx.message]))
+    for name in answers:
+        router.run(name, run_id=name)
+    for fields in (["--field", "job.urgnt"], ["--field", "trade", "--field", "job.urgnt"]):
+        done = cli("runs", "export", "--as-cases", "--out", "cases.jsonl", *fields)
+        assert (done.exit_code, Path("cases.jsonl").exists()) == (2, False)
+        assert "no answer has a field 'job.urgnt'; did you mean 'job.Urgent'?" in done.stderr
+    assert export("--field", "trade", "--field", "job.urgent")[0]["rare"].expected["job.urgent"] is True
+
+
+def test_it_warns_of_fields_that_any_design_would_pass_or_none_would():
+    desk(Function("code", fn=lambda ctx: {"trade": "plumber", "flat": None, "reply": "We will come. " * 5})).run("Hi")
+    _, empty, prose = export()[1]["warnings"]
+    assert empty.startswith("1 of the runs have no value in flat")
+    assert prose.startswith("1 of the runs have free text in reply")
+    assert len(export("--field", "trade")[1]["warnings"]) == 1
+
+
+def test_the_file_can_be_read_and_corrected_in_any_language():
+    text = "钥匙断了, Tür 💧\u2028one\x85two \u202e"
+    desk().run(text + ".")
+    assert [case.text for case in export()[0].values()] == [text + "."]
+    [line] = Path("cases.jsonl").read_text(encoding="utf-8").splitlines()
+    assert r"钥匙断了, Tür 💧\u2028one\u0085two \u202e" in line
+
+
 def test_a_sample_is_seeded_and_drawn_from_the_usable_runs_that_fit():
     router = desk(script=[Reply("{", stop_reason="refusal")] * 10)
     for number in range(50):

@@ -18,7 +18,7 @@ from tierroute.benchmarks.cases.warnings import some_of
 from tierroute.cli.shared.backend import is_simulated
 from tierroute.cli.shared.output_files import require_writable
 from tierroute.cli.shared.stored import F
-from tierroute.cli.shared.terminal import say_aside, say_chunks, say_json
+from tierroute.cli.shared.terminal import UNPRINTABLE, say_aside, say_chunks, say_json
 from tierroute.router.atomic_write import replacing
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.readers.tables.rows import is_json_lines
@@ -26,6 +26,8 @@ from tierroute.schemas.errors import InputError, UnknownRunError
 from tierroute.schemas.runs import RunInfo
 from tierroute.schemas.spec import suggest
 
+_MOST_CAVEATS = 10
+"""An answer that maps ids to values could have one for each id."""
 _OPTIONS = (
     click.option("--as-cases", is_flag=True, help="Give labelled cases for `cases`, `compare` and `learn`."),
     click.option("--out", type=click.Path(path_type=Path), metavar="FILE.jsonl", help="Write the cases to this file."),
@@ -77,18 +79,23 @@ def export_cases(archive: Archive, infos: Callable[[], Iterable[RunInfo]], flags
     export = _Export(archive, flags)
     if flags.out:
         with replacing(flags.out) as file:
-            file.writelines(export.lines(infos))
+            file.writelines(_readable(cells) + "\n" for cells in export.cases(infos))
     else:
-        say_chunks(export.lines(infos))
+        say_chunks(json.dumps(cells) + "\n" for cells in export.cases(infos))
     written = export.labellers.total()
     if as_json and flags.out:
         counts = {"cases": written, "usable": export.usable, "skipped": export.skipped}
         say_json({"file": str(flags.out), **counts, "warnings": export.warnings()})
         return
     drawn = f", drawn from {export.usable:,}" if written < export.usable else ""
-    say_aside(f"Wrote {written:,} case{'s' * (written != 1)}{drawn}{f' to {flags.out}' if flags.out else ''}.")
+    say_aside(f"Wrote {written:,} case{'s' * (written != 1)}{f' to {flags.out}' if flags.out else ''}{drawn}.")
     for sentence in [*export.skips(), *export.warnings()]:
         say_aside(sentence)
+
+
+def _readable(cells: dict[str, Any]) -> str:
+    """People search the file and correct its labels, so only what an editor would hide or break at is escaped."""
+    return UNPRINTABLE.sub(lambda found: json.dumps(found[0])[1:-1], json.dumps(cells, ensure_ascii=False))
 
 
 class _Export:
@@ -105,14 +112,14 @@ class _Export:
         self.skipped: Counter[str] = Counter()
         self.usable = 0
 
-    def lines(self, infos: Callable[[], Iterable[RunInfo]]) -> Iterator[str]:
+    def cases(self, infos: Callable[[], Iterable[RunInfo]]) -> Iterator[dict[str, Any]]:
         self._link_calls(infos())
         usable = self._usable(infos())
         for info, line in self._drawn(usable, self._flags.sample) if self._flags.sample else usable:
             self._names.add(info.name or "(no name)")
             self._caveats.update(line.caveats)
             self.labellers[line.cells["labelled_by"]] += 1
-            yield json.dumps(line.cells) + "\n"
+            yield line.cells
         if not self.labellers:
             raise InputError(self._why_none())
 
@@ -121,7 +128,7 @@ class _Export:
 
     def warnings(self) -> list[str]:
         warnings = caveats_for(self.labellers)
-        warnings += [f"{count:,} of the runs {caveat}." for caveat, count in self._caveats.items()]
+        warnings += [f"{count:,} of the runs {caveat}." for caveat, count in self._caveats.most_common(_MOST_CAVEATS)]
         if len(self._names) > 1:
             warnings.append(f"The cases come from {some_of(sorted(self._names))}; --name keeps one.")
         return warnings
@@ -143,6 +150,8 @@ class _Export:
             else:
                 self.usable += 1
                 yield info, line
+        if unknown := self._labels.unknown_fields():
+            raise InputError(f"no answer has a field {unknown[0]!r}; {suggest(unknown[0], sorted(self._labels.seen))}")
 
     def _drawn(self, usable: Iterable[tuple[RunInfo, Line]], size: int) -> Iterator[tuple[RunInfo, Line]]:
         """Only ids are held, and the runs that are drawn are read again."""

@@ -18,11 +18,11 @@ SIMULATED = "SIMULATED: a stand-in answered, not Claude. This shows the routing,
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 # Control codes but newline and tab, the other line breaks, and the marks that reorder text.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    escaped = _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    escaped = UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
     encoding = sys.stdout.encoding or "utf-8"
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
