@@ -9,21 +9,15 @@ from typing import Annotated, Any, TypedDict, Unpack
 from pydantic import Field, PositiveInt
 
 from tierroute.benchmarks.cases.case import Case
-from tierroute.benchmarks.cases.labels import with_labels_read
-from tierroute.benchmarks.cases.provenance import label_caveats
 from tierroute.benchmarks.compare.comparison import Comparison
-from tierroute.benchmarks.compare.conclusion import conclude
 from tierroute.benchmarks.compare.inputs import (
     Competitor,
     FilePath,
-    as_reported,
-    cases_of,
     designs_of,
-    require_fields,
-    require_known_escalation,
 )
 from tierroute.benchmarks.compare.judge.judging import Judging
 from tierroute.benchmarks.compare.judge.options import Judge
+from tierroute.benchmarks.compare.scored_cases import ScoredCases
 from tierroute.benchmarks.compare.trials.designs import Design, WorkflowDesign
 from tierroute.benchmarks.compare.trials.recording import opened
 from tierroute.benchmarks.compare.trials.runner import Runner
@@ -113,34 +107,18 @@ async def acompare(
     """The async form of `compare`."""
     judge = scorer if isinstance(scorer := options.get("scorer"), Judge) else None
     given = _Options(**(options | {"scorer": None} if judge else options))  # type: ignore[arg-type]
-    entrants, labelled = designs_of(designs), cases_of(cases, has_scorer=scorer is not None)
-    judging = Judging(judge, entrants, labelled) if judge else None
-    labelled = judging.cases if judging else labelled
-    for design in entrants:
-        design.require_able(labelled)
-    for design in entrants if scorer is None else ():
-        require_fields(design, labelled)
-    labelled, label_warnings = (
-        (labelled, []) if given.scorer else with_labels_read(labelled, [e.shape for e in entrants])
-    )
-    require_known_escalation(given.escalation or {}, labelled)
+    entrants = designs_of(designs)
+    scored = ScoredCases(entrants, cases, judge or given.scorer, given.escalation)
     with opened(given.record, given.replay) as recording:
         spending = Spending(given.max_usd, recording)
-        waves = _waves(entrants, judging, spending, given) if given.batch_api else None
-        if judging and not recording.replays:
-            await judging.open()
-        runner = Runner(entrants, labelled, given.repeats, spending, given.scorer, judging)
+        waves = _waves(entrants, scored.judging, spending, given) if given.batch_api else None
+        if scored.judging and not recording.replays:
+            await scored.judging.open()
+        runner = Runner(entrants, scored.cases, given.repeats, spending, scored.scorer, scored.judging)
         trials = await runner.run(given.concurrency, given.on_trial or (lambda: None), waves)
-    reported = [as_reported(case) for case in labelled]
-    comparison = conclude(
-        entrants, reported, trials, repeats=given.repeats, margin=given.margin, escalation=given.escalation
+    return scored.concluded(
+        entrants, scored.cases, trials, repeats=given.repeats, margin=given.margin, warnings=runner.warnings()
     )
-    if judging:
-        comparison = comparison.model_copy(update={"judge": judging.report(given.repeats)})
-    comparison.warnings[:0] = label_caveats(case.labelled_by for case in labelled)
-    comparison.warnings.extend(runner.warnings())
-    comparison.warnings.extend(label_warnings)
-    return comparison
 
 
 def cancel_batches(

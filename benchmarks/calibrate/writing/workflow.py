@@ -1,17 +1,15 @@
 """Writes a calibrated policy as a new workflow file, which is built once to prove that it is sound."""
 
-import io
 from contextlib import ExitStack
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
 from tierroute.benchmarks.calibrate.policies.policy import ByText
 from tierroute.benchmarks.calibrate.report import CalibrationReport
+from tierroute.benchmarks.calibrate.writing.files import as_yaml, create
 from tierroute.benchmarks.calibrate.writing.notes import header_comment, policy_notes, renaming_notes
 from tierroute.benchmarks.calibrate.writing.relocation import relocate
 from tierroute.benchmarks.calibrate.writing.steps import SignalFields, StepRewriter
-from tierroute.benchmarks.calibrate.writing.template import Data, WorkflowTemplate
+from tierroute.benchmarks.calibrate.writing.template import WorkflowTemplate
 from tierroute.router.loader.yaml_document import YamlDocument
 from tierroute.router.router import Router
 from tierroute.schemas.errors import InputError, WorkflowError
@@ -37,9 +35,9 @@ def write_workflow(
         result, source, notes, is_whole_policy=router.workflow.model_steps.keys() <= {*template.replaced}
     )
     with ExitStack() as undo:
-        _create(out, heading + _as_yaml(data | {"steps": steps}), undo)
+        create(out, heading + as_yaml(data | {"steps": steps}), undo)
         if isinstance(policy, ByText):
-            _create(text_model, "", undo)
+            create(text_model, "", undo)
             policy.gain.save(text_model)
         try:
             Router.from_file(out)
@@ -50,23 +48,3 @@ def write_workflow(
             ) from None
         undo.pop_all()
     return notes
-
-
-def _create(path: Path, text: str, undo: ExitStack) -> None:
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            undo.callback(path.unlink, missing_ok=True)
-            file.write(text)
-    except FileExistsError:
-        raise InputError(f"{path} exists, and is never overwritten; give the new workflow another name") from None
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _as_yaml(data: Data) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.default_flow_style, yaml.width = None, 4096
-    yaml.representer.ignore_aliases = lambda data: True
-    yaml.dump(data, text)
-    return text.getvalue()

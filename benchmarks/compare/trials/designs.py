@@ -18,7 +18,7 @@ from tierroute.benchmarks.compare.trials.fingerprint import fingerprint
 from tierroute.benchmarks.compare.trials.observing import observed
 from tierroute.benchmarks.compare.trials.outline import function_outline, is_told_by_outline, workflow_outline
 from tierroute.benchmarks.compare.trials.playing import Player
-from tierroute.benchmarks.compare.trials.recording import Recording, Tape
+from tierroute.benchmarks.compare.trials.recording import Recording
 from tierroute.benchmarks.compare.trials.sandbox import function_for, stubbed_writes
 from tierroute.benchmarks.compare.trials.spend_cap import Account
 from tierroute.benchmarks.compare.trials.waves import Waves
@@ -36,6 +36,7 @@ from tierroute.schemas.money import MONEY, exact_arithmetic
 from tierroute.schemas.results import Result
 from tierroute.schemas.spec import Dollars, exact
 from tierroute.steps.outputs.output_type import described, shape_of
+from tierroute.steps.state.run_state import RunState
 from tierroute.steps.tools.tool import Tool, return_hint
 from tierroute.steps.values.json_data import as_text, digest
 from tierroute.steps.values.shapes import ANYTHING, Shape
@@ -143,8 +144,7 @@ class WorkflowDesign(Design):
         return self._run_usd + later_turns * later_usd if later_turns else self._run_usd
 
     async def attempt(self, case: Case, repeat: int, recording: Recording, account: Account) -> Trial:
-        tape, salt = recording.tape(self.name, case.id, repeat), digest(recording.salt, self.name, repeat)
-        backend, store = self._backend(tape, account, salt), MemoryStore()
+        backend, store = self._backend(case, repeat, recording, account), MemoryStore()
         setup = replace(self._setup, backend=backend, store=store)
         driver = LocalDriver(setup, function_for(self._workflow), quotas_of=lambda _: ())
         engine = Engine(setup, BatchedDriver(driver, backend) if isinstance(backend, BatchedTrialBackend) else driver)
@@ -159,7 +159,7 @@ class WorkflowDesign(Design):
         except InputError as error:
             return Trial(case=case.id, subtype="bad_case", reason=str(error))
         backend.finish()
-        trial = observed(case, [*by_run.values()], [*map(Archive(store).state, by_run)], self._workflow)
+        trial = self._observed(case, [*by_run.values()], [*map(Archive(store).state, by_run)])
         if result.subtype == "success":
             trial.take_output(result.output)
         trial.seconds = time.perf_counter() - started + backend.replayed_seconds
@@ -171,7 +171,11 @@ class WorkflowDesign(Design):
             trial.subtype, trial.reason = "error_api", str(failure)
         return trial
 
-    def _backend(self, tape: Tape, account: Account, salt: str) -> TrialBackend:
+    def _observed(self, case: Case, results: Sequence[Result[Any]], states: Sequence[RunState]) -> Trial:
+        return observed(case, results, states, self._workflow)
+
+    def _backend(self, case: Case, repeat: int, recording: Recording, account: Account) -> TrialBackend:
+        tape, salt = recording.tape(self.name, case.id, repeat), digest(recording.salt, self.name, repeat)
         live = self._setup.backend
         if waves := self._waves:
             return BatchedTrialBackend(live, tape, account, salt=salt, waves=waves, batches=waves.of[self.name])

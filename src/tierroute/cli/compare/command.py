@@ -20,10 +20,9 @@ from tierroute.benchmarks.compare.judge.options import Judge
 from tierroute.benchmarks.compare.results.trial import CAPPED
 from tierroute.benchmarks.compare.saved import json_chunks
 from tierroute.benchmarks.compare.trials.designs import CallableDesign
-from tierroute.cli.compare.designs import designs_named, file_of, prompt_files, settings
+from tierroute.cli.compare.designs import designs_named, file_of, prompt_files
 from tierroute.cli.compare.files import write_reports
 from tierroute.cli.compare.report import show_comparison, show_gate
-from tierroute.cli.compare.scorers import scorer_named
 from tierroute.cli.shared.backend import BackendFlags, base_url_option, simulate_option
 from tierroute.cli.shared.batch_api import (
     WAITING,
@@ -34,8 +33,10 @@ from tierroute.cli.shared.batch_api import (
     report_waiting,
 )
 from tierroute.cli.shared.case_flags import case_options, cases_from
+from tierroute.cli.shared.flag_values import settings
 from tierroute.cli.shared.output_files import require_writable
 from tierroute.cli.shared.report import INTERRUPTED
+from tierroute.cli.shared.scorers import scorer_named, scorer_options
 from tierroute.cli.shared.terminal import json_option, prints_aside, say_aside, say_chunks
 from tierroute.schemas.errors import InputError, TierrouteError
 from tierroute.schemas.money import MONEY
@@ -54,11 +55,7 @@ _BROKEN = 2
     "--variant", "variants", multiple=True, metavar="STEP.OPTION=VALUE,...", help="Add the last workflow, so changed."
 )
 @click.option("--baselines", is_flag=True, help="Add the last workflow on Haiku, on Sonnet and on Opus alone.")
-@click.option("--scorer", metavar="FILE.py:NAME", help="A function that says if a case's output is right, or a Judge.")
-@click.option("--judge", metavar="RUBRIC|@FILE", help="Have a model pass or fail each output by this rubric.")
-@click.option("--judge-model", metavar="MODEL", help="The judge's model. By default, opus.")
-@click.option("--judge-reference", metavar="FIELD", help="The expected field with a good answer, if not `reference`.")
-@click.option("--escalation", metavar="FIELD=VALUE", help="What makes an output an escalation.")
+@scorer_options
 @click.option("--repeats", type=click.IntRange(1), default=1, help="How often each case is run.")
 @click.option("--concurrency", type=click.IntRange(1), default=8, show_default=True, help="Trials at once.")
 @click.option("--max-usd", type=click.FloatRange(0), help="The cap on the whole comparison.")

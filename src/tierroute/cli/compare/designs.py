@@ -1,6 +1,5 @@
 """Turns the arguments of `tierroute compare` into named designs."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,9 +9,9 @@ from tierroute.benchmarks.compare.inputs import Competitor
 from tierroute.benchmarks.compare.saved import saved
 from tierroute.benchmarks.compare.trials.variants import variant
 from tierroute.cli.shared.backend import BackendFlags
+from tierroute.cli.shared.flag_values import settings, text_or_file
 from tierroute.cli.shared.loading import connected, load
 from tierroute.cli.shared.python_names import IN_PYTHON, from_python
-from tierroute.router.readers.files import decode, read_bytes
 from tierroute.router.router import Router
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.models import TIERS
@@ -46,15 +45,6 @@ def file_of(spec: str) -> Path:
     return Path(match[1] if match else spec)
 
 
-def text_or_file(given: str) -> str:
-    """`@FILE` stands for that file's text."""
-    if given.startswith("@"):
-        return decode(read_bytes(Path(given[1:])), given[1:]).replace("\r\n", "\n").strip()
-    if os.path.isfile(given):  # noqa: PTH113 (Path raises for a long text)
-        raise InputError(f"{given} would be sent as it stands; for the text of that file, write @{given}")
-    return given
-
-
 def prompt_files(variants: Sequence[str]) -> list[Path]:
     changes = (change for text in variants for change in settings(text, "--variant").items())
     return [Path(value[1:]) for key, value in changes if key.endswith(".prompt") and value.startswith("@")]
@@ -68,15 +58,6 @@ def _value_of(key: str, given: str) -> object:
     if key.endswith(".tools"):
         return [] if given == "none" else given.split()
     return text_or_file(given) if key.endswith(".prompt") else given
-
-
-def settings(text: str, option: str) -> dict[str, str]:
-    pairs = [[part.strip() for part in setting.split("=", 1)] for setting in text.split(",")]
-    if not all(len(pair) == 2 and all(pair) for pair in pairs):
-        example = "resolve.model=haiku,resolve.effort=low" if option == "--variant" else "action=escalate"
-        hint = "; put a prompt that has commas in a file, and write STEP.prompt=@FILE" if ".prompt=" in text else ""
-        raise InputError(f"{option} takes settings such as {example}, not {text!r}{hint}")
-    return {name: value for name, value in pairs}  # noqa: C416 (the pairs are lists)
 
 
 def _design(spec: str, backend: BackendFlags | None) -> tuple[str, Competitor]:

@@ -1,15 +1,37 @@
-"""Turns the flags of `tierroute compare` into its scorer: a function, a judge, or none."""
+"""Turns the flags of a command into its scorer: a function, a judge, or none."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
+
+import click
 
 from tierroute.benchmarks.compare.judge.options import Judge
-from tierroute.cli.compare.designs import text_or_file
 from tierroute.cli.shared.backend import BackendFlags
+from tierroute.cli.shared.flag_values import text_or_file
 from tierroute.cli.shared.loading import client_for
 from tierroute.cli.shared.python_names import from_python
 from tierroute.schemas.errors import InputError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS = [
+    click.option(
+        "--scorer", metavar="FILE.py:NAME", help="A function that says if a case's output is right, or a Judge."
+    ),
+    click.option("--judge", metavar="RUBRIC|@FILE", help="Have a model pass or fail each output by this rubric."),
+    click.option("--judge-model", metavar="MODEL", help="The judge's model. By default, opus."),
+    click.option(
+        "--judge-reference", metavar="FIELD", help="The expected field with a good answer, if not `reference`."
+    ),
+    click.option("--escalation", metavar="FIELD=VALUE", help="What makes an output an escalation."),
+]
+
+
+def scorer_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
 
 
 def scorer_named(flags: Mapping[str, Any], backend: BackendFlags) -> Any:
