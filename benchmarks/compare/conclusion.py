@@ -30,7 +30,7 @@ def conclude(
     escalation: Mapping[str, Any] | None,
 ) -> Comparison:
     cases = {case.id: case for case in labelled}
-    escalation = _escalation_in(labelled) if escalation is None else escalation
+    escalation = escalation_in(labelled) if escalation is None else escalation
     reports = [report_on(each.name, trials[each.name], cases, each.most_usd(labelled), escalation) for each in designs]
     singles, routed = ([each.name for each in reports if test(each)] for test in (is_single, is_routed))
     reports = [
@@ -80,7 +80,7 @@ def _at_batch_prices(trials: Trials) -> Iterator[str]:
             yield f"{', '.join(others)}: costs are not at batch prices, so they cannot be set beside the others'."
 
 
-def _escalation_in(cases: Sequence[Case]) -> dict[str, str]:
+def escalation_in(cases: Sequence[Case]) -> dict[str, str]:
     paths = (path for case in cases for path, value in case.expected.items() if label(value) == _ESCALATE)
     return {path: _ESCALATE} if (path := next(paths, None)) else {}
 

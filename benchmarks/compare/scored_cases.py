@@ -7,7 +7,7 @@ from tierroute.benchmarks.cases.case import Case
 from tierroute.benchmarks.cases.labels import with_labels_read
 from tierroute.benchmarks.cases.provenance import label_caveats
 from tierroute.benchmarks.compare.comparison import Comparison
-from tierroute.benchmarks.compare.conclusion import conclude
+from tierroute.benchmarks.compare.conclusion import conclude, escalation_in
 from tierroute.benchmarks.compare.inputs import (
     FilePath,
     as_reported,
@@ -43,7 +43,7 @@ class ScoredCases:
         shapes = [design.shape for design in designs]
         self.cases, self._warnings = (labelled, []) if self.scorer else with_labels_read(labelled, shapes)
         require_known_escalation(escalation or {}, self.cases)
-        self._escalation = escalation
+        self.escalation = escalation_in([*map(as_reported, self.cases)]) if escalation is None else escalation
 
     def concluded(
         self,
@@ -57,7 +57,7 @@ class ScoredCases:
     ) -> Comparison:
         """Of the trials on all of the cases, or on some."""
         reported = [as_reported(case) for case in cases]
-        comparison = conclude(designs, reported, trials, repeats=repeats, margin=margin, escalation=self._escalation)
+        comparison = conclude(designs, reported, trials, repeats=repeats, margin=margin, escalation=self.escalation)
         if self.judging:
             comparison = comparison.model_copy(update={"judge": self.judging.report(repeats)})
         comparison.warnings[:0] = label_caveats(case.labelled_by for case in cases)

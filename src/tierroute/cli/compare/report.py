@@ -1,7 +1,6 @@
 """Shows a comparison in 100 columns."""
 
 import math
-import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 
@@ -12,11 +11,11 @@ from tierroute.benchmarks.compare.results.figures import NO_ANSWER
 from tierroute.benchmarks.compare.results.judge_report import judge_in_words
 from tierroute.benchmarks.compare.results.recommendation import caveat_on
 from tierroute.benchmarks.compare.results.report import Contrast, DesignReport
-from tierroute.cli.shared.terminal import SIMULATED, one_line, say, say_table
+from tierroute.cli.shared.terminal import SIMULATED, WIDTH, one_line, say, say_paragraph, say_table
 from tierroute.schemas.money import exact_arithmetic
 from tierroute.steps.costs.ceiling import dollars
 
-_WIDTH, _LABEL_WIDTH, _CELL_WIDTH = 100, 26, 22
+_LABEL_WIDTH, _CELL_WIDTH = 26, 22
 _MOST_IDS, _MOST_CONFUSIONS = 10, 5
 
 Row = tuple[str, Callable[[DesignReport], str]]
@@ -25,14 +24,14 @@ Row = tuple[str, Callable[[DesignReport], str]]
 @exact_arithmetic
 def show_comparison(comparison: Comparison) -> None:
     if comparison.simulated:
-        _paragraph(SIMULATED, fg="yellow")
+        say_paragraph(SIMULATED, fg="yellow")
         say()
     advice, *points = comparison.recommendation.reason.split("\n")
-    _paragraph(advice, bold=True)
+    say_paragraph(advice, bold=True)
     for point in points:
-        _paragraph(point)
+        say_paragraph(point)
     if not comparison.complete:
-        _paragraph("The cap stopped the comparison early. With a higher --max-usd, it goes on.", fg="yellow")
+        say_paragraph("The cap stopped the comparison early. With a higher --max-usd, it goes on.", fg="yellow")
     rows, designs = list(_rows(comparison)), comparison.designs
     abreast = _abreast(rows, designs)
     for start in range(0, len(designs), abreast):
@@ -44,19 +43,19 @@ def show_comparison(comparison: Comparison) -> None:
         _show_details(design)
     if comparison.judge:
         say()
-        _paragraph("The judge", bold=True)
+        say_paragraph("The judge", bold=True)
         for line in judge_in_words(comparison.judge):
-            _paragraph(line, indent="  ")
+            say_paragraph(line, indent="  ")
     for warning in comparison.warnings:
         say()
-        _paragraph(warning, fg="yellow")
+        say_paragraph(warning, fg="yellow")
 
 
 def show_gate(gate: Gate) -> None:
     say()
     say(f"Gate: {gate.status}" + (" (simulated)" if gate.simulated else ""), bold=True)
     for check in (check for check in gate.checks if check.status != "pass"):
-        _paragraph(f"{check.status}: {check.design}, {check.name}: {check.detail}", indent="  ")
+        say_paragraph(f"{check.status}: {check.design}, {check.name}: {check.detail}", indent="  ")
 
 
 def _rows(comparison: Comparison) -> Iterator[Row]:
@@ -105,12 +104,12 @@ def _counts(
 def _abreast(rows: Sequence[Row], designs: Sequence[DesignReport]) -> int:
     """As few tables as the cells allow, of about the same size."""
     widest = max(len(text) for design in designs for text in (design.name, *(cell(design) for _, cell in rows)))
-    room = (_WIDTH - _LABEL_WIDTH - 2) // (min(widest, _CELL_WIDTH) + 2)
+    room = (WIDTH - _LABEL_WIDTH - 2) // (min(widest, _CELL_WIDTH) + 2)
     return math.ceil(len(designs) / math.ceil(len(designs) / room))
 
 
 def _table(rows: Iterable[Row], designs: Sequence[DesignReport]) -> None:
-    width = (_WIDTH - _LABEL_WIDTH - 2) // len(designs) - 2
+    width = (WIDTH - _LABEL_WIDTH - 2) // len(designs) - 2
     header = ["", *(_fitted(design.name, width) for design in designs)]
     cells = [[_fitted(label, _LABEL_WIDTH), *(_fitted(cell(d), width) for d in designs)] for label, cell in rows]
     say_table(header, cells, align="<" + ">" * len(designs))
@@ -119,25 +118,25 @@ def _table(rows: Iterable[Row], designs: Sequence[DesignReport]) -> None:
 def _show_contrast(found: Contrast, design: DesignReport) -> None:
     say()
     caveat = f", but {why}" if (why := caveat_on(found, design)) else ""
-    _paragraph(f"{found.design} against {found.baseline}: {found.verdict}{caveat}", bold=True)
+    say_paragraph(f"{found.design} against {found.baseline}: {found.verdict}{caveat}", bold=True)
     if found.difference is None:
         return
     low, high = (100 * bound for bound in found.interval)
     groups = f" in {found.units:,} groups" if found.units < found.cases else ""
     interval = f"{100 * found.confidence:.3g}% interval {low:+z.1f} to {high:+z.1f}"
     figures = f"{100 * found.difference:+z.1f} points, {interval}, p = {found.p_value:.3g}"
-    _paragraph(f"{figures}, on {found.cases:,} cases{groups}", indent="  ")
+    say_paragraph(f"{figures}, on {found.cases:,} cases{groups}", indent="  ")
     for word, ids in (("better", found.better_on), ("worse", found.worse_on)):
         if ids:
-            _paragraph(f"{word} on {len(ids):,}: {some_of(ids, _MOST_IDS)}", indent="  ")
+            say_paragraph(f"{word} on {len(ids):,}: {some_of(ids, _MOST_IDS)}", indent="  ")
 
 
 def _show_details(design: DesignReport) -> None:
     if lines := list(_details(design)):
         say()
-        _paragraph(design.name, bold=True)
+        say_paragraph(design.name, bold=True)
     for line in lines:
-        _paragraph(line, indent="  ")
+        say_paragraph(line, indent="  ")
 
 
 def _details(design: DesignReport) -> Iterator[str]:
@@ -155,10 +154,6 @@ def _details(design: DesignReport) -> Iterator[str]:
         figures = f"gets {mix.accuracy:.1%} at {_usd(mix.cost_per_case_usd)} a case, on {mix.cases:,} cases"
         gain = f"routing adds {100 * mix.gain:+z.1f} points"
         yield f"the best mix of single models within its cost, {shares}, {figures}; {gain}"
-
-
-def _paragraph(text: str, *, indent: str = "", fg: str | None = None, bold: bool = False) -> None:
-    say(textwrap.fill(one_line(text), _WIDTH, initial_indent=indent, subsequent_indent=indent * 2), fg=fg, bold=bold)
 
 
 def _fitted(text: str, width: int) -> str:

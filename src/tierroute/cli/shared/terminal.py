@@ -14,6 +14,7 @@ from typing import Any, TextIO, cast
 import click
 
 SIMULATED = "SIMULATED: a stand-in answered, not Claude. This shows the routing, and says nothing of Claude's quality."
+WIDTH = 100
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
@@ -80,6 +81,10 @@ def say(text: str = "", *, err: bool = False, **style: Any) -> None:
 def say_aside(text: str) -> None:
     """One line on stderr, where it cannot spoil --json."""
     say(one_line(text), err=True)
+
+
+def say_paragraph(text: str, *, indent: str = "", fg: str | None = None, bold: bool = False) -> None:
+    say(textwrap.fill(one_line(text), WIDTH, initial_indent=indent, subsequent_indent=indent * 2), fg=fg, bold=bold)
 
 
 def say_simulated() -> None:
