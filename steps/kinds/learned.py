@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import InstanceOf, create_model
+from pydantic import Field, InstanceOf, create_model
+from pydantic.json_schema import SkipJsonSchema
 
 from tierroute.schemas.errors import InputError
 from tierroute.steps.effects import Effects
@@ -17,15 +18,15 @@ from tierroute.steps.kinds.linear_model import LinearModel, Prediction, Score
 from tierroute.steps.outcomes import Done, Output
 from tierroute.steps.outputs.output_type import InvalidOutput, OutputType, Written
 
-_PREDICTION_TOKENS = 20
+_PREDICTION_TOKENS, _CANDIDATE_TOKENS = 20, 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Learned(BaseStep):
     """Reads the message's text with a local model, at no cost. `model` is a `LearnedModel` or the path of one.
 
-    A classifier gives `label`, `score` and `sure`, and needs an edge for when it is not sure. A scoring model gives
-    `score`.
+    A classifier gives `label`, `score`, `sure` and `candidates`, and needs an edge for when it is not sure. A scoring
+    model gives `score`.
     """
 
     kind = "learned"
@@ -43,8 +44,11 @@ class Learned(BaseStep):
         if not self.loaded.labels:
             return OutputType(Score)
         literal: Any = Literal
-        label = literal[self.loaded.labels] | None
-        return OutputType(create_model("Prediction", __base__=Prediction, label=(label, ...)))
+        fields: dict[str, Any] = {"label": (literal[self.loaded.labels] | None, ...)}
+        if not self.loaded.candidates:
+            # Paused runs pin the schema, and recordings hold the prompts that show the output. Both stay as they were.
+            fields["candidates"] = (SkipJsonSchema[list[str]], Field([], exclude=True))
+        return OutputType(create_model("Prediction", __base__=Prediction, **fields))
 
     @property
     def local_classifier(self) -> LinearModel | None:
@@ -52,7 +56,7 @@ class Learned(BaseStep):
 
     @property
     def output_size(self) -> int:
-        return _PREDICTION_TOKENS
+        return _PREDICTION_TOKENS + _CANDIDATE_TOKENS * self.loaded.candidates
 
     def with_models_found(self, wire_id: Callable[[str], str], load: Callable[[Path | str], LinearModel]) -> Self:
         try:
@@ -64,7 +68,8 @@ class Learned(BaseStep):
         return super().pins() | {"model": self.loaded.digest}
 
     async def perform(self, effects: Effects) -> Done:
-        data = self.loaded.predict(effects.state.message_text).model_dump()
+        prediction = self.loaded.predict(effects.state.message_text)
+        data = prediction.model_dump(exclude=None if self.loaded.candidates else {"candidates"})
         return Done(Output(self.output_type.restore(data), data, typed_by=self.name))
 
 

@@ -4,11 +4,12 @@ import hashlib
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
 from tierroute.schemas.errors import InputError
+from tierroute.steps.kinds.embeddings import Embeddings
 from tierroute.steps.kinds.text_features import Vocabulary
 
 if TYPE_CHECKING:
@@ -25,17 +26,30 @@ class Score(BaseModel):
 
 
 class Prediction(Score):
-    """What a classifier makes of a message. Unless it is `sure` there is no `label`, so none can be used by mistake."""
+    """What a classifier makes of a message. Unless it is `sure` there is no `label`, so none can be used by mistake.
+
+    `candidates` are its likeliest labels, sure or not, with the best first.
+    """
 
     label: str | None
     sure: bool
+    candidates: list[str] = []
+
+
+class _Guess(NamedTuple):
+    """A classifier's best label, before any threshold."""
+
+    label: str
+    score: float
+    candidates: list[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LinearModel:
     """`weights` has a row for each term, and a column for each label. A scoring model has one column and no labels.
 
-    A classifier is sure from a score of `threshold` upwards, and never if there is none.
+    A classifier is sure from a score of `threshold` upwards, and never if there is none. It names up to `candidates`
+    labels in a prediction. What `embeddings` makes of a text is added to what the terms give.
     """
 
     vocabulary: Vocabulary
@@ -43,6 +57,8 @@ class LinearModel:
     intercepts: tuple[float, ...]
     labels: tuple[str, ...] = ()
     threshold: float | None = None
+    candidates: int = 0
+    embeddings: Embeddings | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.digest}: {len(self.labels)} labels, {len(self.weights):,} terms>"
@@ -52,36 +68,48 @@ class LinearModel:
         """Changes with anything that can change a prediction."""
         known = self.vocabulary
         parts = [known.terms, known.idf, known.max_chars, self.intercepts, self.labels, self.threshold]
+        if self.candidates or self.embeddings:  # A model with neither keeps the digest that its file has.
+            parts += [self.candidates, self.embeddings and self.embeddings.digest]
         return hashlib.sha256(json.dumps(parts).encode() + self.weights.astype("<f8").tobytes()).hexdigest()[:24]
 
     def score(self, text: str) -> float:
-        """For a classifier, how far its best label leads the next. That is no probability."""
+        """For a classifier, how sure it is of its best label. That is no probability."""
         if self.labels:
             return self.guess(text)[1]
         return float(self._outputs(*self.vocabulary.features(text))[0])
 
     def guess(self, text: str) -> tuple[str, float]:
         """A classifier's best label, sure or not, and its score, which is 0 for a text with no known term."""
-        if not self.labels:
-            raise InputError("this model gives a score, and has no labels")
-        columns, values = self.vocabulary.features(text)
-        outputs = self._outputs(columns, values)
-        second, best = outputs.argsort(kind="stable")[-2:]
-        # Rounded, so that the last bits of one machine's arithmetic do not decide a tie with the threshold.
-        return self.labels[best], round(float(outputs[best] - outputs[second]), 6) if columns else 0.0
+        return self._guess(text)[:2]
 
     def predict(self, text: str) -> Score:
         """What a `Learned` step gives: a `Prediction` if this is a classifier."""
         if not self.labels:
             return Score(score=self.score(text))
-        label, score = self.guess(text)
+        label, score, candidates = self._guess(text)
         sure = self._is_sure(score)
-        return Prediction(label=label if sure else None, score=score, sure=sure)
+        return Prediction(label=label if sure else None, score=score, sure=sure, candidates=candidates)
 
     def answer(self, text: str) -> str | None:
         """A classifier's label, if it is sure."""
         label, score = self.guess(text)
         return label if self._is_sure(score) else None
+
+    def _guess(self, text: str) -> _Guess:
+        """What `guess` gives, and the candidates. A text with no known term has none."""
+        if not self.labels:
+            raise InputError("this model gives a score, and has no labels")
+        columns, values = self.vocabulary.features(text)
+        outputs, score = self._outputs(columns, values), None
+        if self.embeddings:
+            outputs, score = self.embeddings.rate(text, outputs)
+        ranked = outputs.argsort(kind="stable")[::-1]
+        if not columns:
+            return _Guess(self.labels[ranked[0]], 0.0, [])
+        if score is None:
+            score = float(outputs[ranked[0]] - outputs[ranked[1]])
+        # Rounded, so that the last bits of one machine's arithmetic do not decide a tie with the threshold.
+        return _Guess(self.labels[ranked[0]], round(score, 6), [self.labels[at] for at in ranked[: self.candidates]])
 
     def _is_sure(self, score: float) -> bool:
         return self.threshold is not None and score > 0 and score >= self.threshold

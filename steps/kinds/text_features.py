@@ -22,8 +22,8 @@ _UNKNOWN = -1
 
 def words_of(text: str, max_chars: int) -> list[str]:
     """Cut both before and after normalizing, which takes time and can lengthen a text."""
-    normal = unicodedata.normalize("NFKC", _ends(text, max_chars)).casefold()
-    return _WORD.findall(_ends(normal, max_chars).encode(errors="replace").decode())
+    normal = unicodedata.normalize("NFKC", ends_of(text, max_chars)).casefold()
+    return _WORD.findall(ends_of(normal, max_chars).encode(errors="replace").decode())
 
 
 def phrases_of(words: Sequence[str]) -> list[str]:
@@ -43,7 +43,7 @@ def neighbours_of(words: Sequence[str]) -> list[str]:
     return [f"{NEAR}{one} {other}" if one < other else f"{NEAR}{other} {one}" for one, other in pairs]
 
 
-def _ends(text: str, max_chars: int) -> str:
+def ends_of(text: str, max_chars: int) -> str:
     """What a long message asks for is at its start or its end."""
     tail = max_chars // 4
     return text if len(text) <= max_chars else f"{text[: max_chars - tail - 1]} {text[len(text) - tail :]}"

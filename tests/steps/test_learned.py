@@ -20,6 +20,7 @@ from tierroute import (
     InputError,
     Learned,
     LearnedModel,
+    Prediction,
     Router,
     WorkflowError,
     forecast,
@@ -44,8 +45,26 @@ def local(model=FIXTURE, to="haiku"):
 
 def test_a_file_of_format_1_predicts_what_it_did():
     model = LearnedModel.load(FIXTURE)
-    assert model.predict("Where is my PARCEL?").model_dump() == {"label": "delivery", "score": 1.999936, "sure": True}
-    assert model.predict("支払い").model_dump() == {"label": None, "score": 0, "sure": False}
+    assert model.predict("Where is my PARCEL?") == Prediction(label="delivery", score=1.999936, sure=True)
+    assert model.predict("支払い") == Prediction(label=None, score=0, sure=False)
+
+
+def test_a_model_of_format_1_is_saved_pinned_and_shown_as_it_was(tmp_path):
+    LearnedModel.load(FIXTURE).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(FIXTURE.read_text())
+    router, sim = scripted([local(), Classify("haiku", output=Label)], {"output": "refund"})
+    router.run(UNSURE)
+    assert router.workflow.pins["local"]["output"] == "f6753e8daca7"  # As release 0.1.0 pinned it.
+    assert "candidates" not in str(sim.requests[0].body)
+
+
+def test_the_next_step_is_shown_the_candidates(tmp_path):
+    replace(LearnedModel.load(FIXTURE), candidates=3, threshold=99.0).save(tmp_path / "model.json")
+    router, sim = scripted([local(tmp_path / "model.json"), Classify("haiku", output=Label)], {"output": "refund"})
+    result = router.run(SURE)
+    assert router.get(result.run_id).outputs["local"].candidates == ["refund", "delivery"]
+    assert '"candidates":["refund","delivery"]' in str(sim.requests[0].body).replace(" ", "")
+    assert router.workflow.classifiers["local"].predict("支払い").candidates == []
 
 
 @pytest.mark.parametrize(
@@ -170,7 +189,7 @@ def test_a_forecast_charges_only_for_what_is_passed_on():
     [
         (lambda data: json.dumps(data)[:500], "is damaged .it is cut off"),
         (lambda data: "\x80\x04pickle", "is not a model"),
-        (lambda data: json.dumps(data | {"format": 2}), "has format 2.*upgrade tierroute"),
+        (lambda data: json.dumps(data | {"format": 99}), "has format 99.*upgrade tierroute"),
         (lambda data: json.dumps(data | {"threshold": 0.01}), "does not match its digest"),
         (lambda data: json.dumps(data | {"terms": []}), "sizes of its parts"),
         (lambda data: json.dumps(data | {"weights": "!"}), "is damaged"),
