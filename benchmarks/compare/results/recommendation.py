@@ -13,6 +13,7 @@ from tierroute.benchmarks.pages.formatting import percent, usd
 
 MIN_SCORED = 0.9
 _MOST_NAMED = 3
+_READ_THE_FAILURES = "Read the cases that they fail. Where all fail the same one, check its label first."
 
 
 def recommend(designs: Sequence[DesignReport], trials: Trials, cases: Cases, margin: float) -> Recommendation:
@@ -20,6 +21,7 @@ def recommend(designs: Sequence[DesignReport], trials: Trials, cases: Cases, mar
     by_name = sorted(designs, key=lambda design: design.name)
     unit = "conversations" if any(case.earlier for case in cases.values()) else "messages"
     words, shipped = _Words(designs[0], by_name, margin, unit), None
+    passing = [design for design in by_name if not design.failed_gates]
     if not any(design.cases for design in designs):
         lines = ["No case was scored, so there is no verdict."]
     elif gaps := [gap for design in by_name if (gap := _gap(design, trials, cases))]:
@@ -27,16 +29,18 @@ def recommend(designs: Sequence[DesignReport], trials: Trials, cases: Cases, mar
     elif len(designs) == 1:
         lines = [*words.alone()]
     elif all_are_bad(designs):
-        lines = [*words.all_bad(choose(designs, trials, cases, margin))]
-    elif all(design.failed_gates for design in designs):
-        lines = ["Ship none of these: every design fails a gate."]
+        lines = [*words.all_bad(by_name, choose(designs, trials, cases, margin))]
+    elif not passing:
+        lines = ["Ship none of these: every design fails a gate.", _READ_THE_FAILURES]
+    elif all_are_bad(passing):
+        lines = [*words.all_bad(passing, choose(designs, trials, cases, margin))]
     else:
         choice = choose(designs, trials, cases, margin)
         shipped = choice.shown
         lines = [*(words.ship(shipped, choice) if shipped else words.too_early(choice))]
     if any(design.simulated for design in designs):
         lines[0] = f"{lines[0].removesuffix('.')} (simulated)."
-    lines += [f"{each.name} fails a gate: it {listed(each.failed_gates)}." for each in by_name if each.failed_gates]
+    lines += [_barred(design, passing) for design in by_name if design.failed_gates]
     reason = "\n".join(" ".join(line.splitlines()) for line in lines)  # A name or an id cannot start a line of its own.
     return Recommendation(design=shipped.name if shipped else None, reason=reason)
 
@@ -54,6 +58,14 @@ def caveat_on(found: Contrast, design: DesignReport) -> str | None:
     if _is_thinly_scored(design):
         return "too many of its trials were dropped"
     return "it gets most cases wrong" if _is_bad(design) else None
+
+
+def _barred(design: DesignReport, passing: Sequence[DesignReport]) -> str:
+    """A gate takes a design out of the running, and that must not hide that it is the most accurate."""
+    sentence = f"{design.name} fails a gate: it {listed(design.failed_gates)}."
+    if passing and design.cases and all((design.accuracy or 0) > (each.accuracy or 0) for each in passing):
+        return f"{sentence} Yet it got {_right(design)}, a larger share than any design that passes."
+    return sentence
 
 
 def _is_bad(design: DesignReport) -> bool:
@@ -121,13 +133,15 @@ class _Words:
         yield f"{self.baseline.name} got {_right(self.baseline)}, and {self._price(self.baseline)}."
         yield "There is no other design to set it against, so none is recommended."
 
-    def all_bad(self, choice: Choice) -> Iterator[str]:
-        top = max(self.designs, key=lambda design: design.accuracy or 0)
+    def all_bad(self, bad: Sequence[DesignReport], choice: Choice) -> Iterator[str]:
+        """`bad` are all the designs, or all that pass the gates."""
+        top, is_all = max(bad, key=lambda design: design.accuracy or 0), len(bad) == len(self.designs)
+        which = "design" if is_all else "design that passes the gates"
         if not top.correct:
-            yield "Ship none of these: no design got any case right."
+            yield f"Ship none of these: no {which} got any case right."
             return
-        yield f"Ship none of these yet: every design gets most cases wrong. The best, {top.name}, got {_right(top)}."
-        if design := choice.shown:
+        yield f"Ship none of these yet: every {which} gets most cases wrong. The best, {top.name}, got {_right(top)}."
+        if is_all and (design := choice.shown):
             yield f"If the task is just that hard, {design.name} is as good as any: {self._price(design)}."
 
     @property

@@ -165,6 +165,25 @@ def test_a_baseline_that_fails_a_gate_is_not_kept_and_a_far_worse_design_does_no
     assert advice({"today": today, "same": today}, cases)[1].startswith("Ship none of these: every design fails a gate")
 
 
+@pytest.mark.parametrize("count", [10, 300])
+def test_a_gate_that_bars_the_only_good_design_does_not_promote_one_that_gets_most_cases_wrong(count):
+    most, cases = range(count // 10, count), numbered(count, must_pass=[0])
+    poor, good = {"dear": design(0.01, most), "cheap": design(0.001, most)}, {"good": design(0.02, [0])}
+    for designs in (poor | good, good | poor):
+        name, reason = advice(designs, cases)
+        assert name is None
+        assert reason.startswith("Ship none of these yet: every design that passes the gates gets most cases wrong.")
+
+
+def test_a_barred_design_is_said_to_be_the_most_accurate_only_if_it_is():
+    designs = {"today": design(0.01, range(1, 90)), "good": design(0.02, [0]), "poor": design(0.001, range(120))}
+    name, reason = advice(designs, numbered(300, must_pass=[0]))
+    good, poor = reason.splitlines()[-2:]
+    assert name == "today"
+    assert good.endswith("(c0). Yet it got 299 of 300 right, a larger share than any design that passes.")
+    assert poor.endswith("(c0).")
+
+
 def test_a_design_cannot_win_by_dropping_the_hard_cases():
     name, reason = advice({"today": design(0.01), "cheap": design(0.001, dropped=range(20))}, numbered(400))
     assert name == "today"
