@@ -7,6 +7,7 @@ from tierroute.benchmarks.compare.html import cases, charts, links, tables, word
 from tierroute.benchmarks.compare.results.judge_report import judge_in_words
 from tierroute.benchmarks.compare.results.recommendation import caveat_on
 from tierroute.benchmarks.compare.results.report import ComparisonReport
+from tierroute.benchmarks.compare.results.wording import cost_change
 from tierroute.benchmarks.pages.charts import colour
 from tierroute.benchmarks.pages.renderer import Renderer
 
@@ -40,6 +41,8 @@ def page_chunks(comparison: ComparisonReport) -> Iterator[str]:
         judge_in_words=judge_in_words,
         verdicts=words.VERDICTS,
         confusion_of=tables.confusion_of,
+        cost_change=cost_change,
+        must_pass_missed=tables.must_pass_missed,
         step_routes=tables.step_routes,
         model_routes=tables.model_routes,
     )

@@ -1,9 +1,10 @@
-"""The page's routes and confusion matrices."""
+"""The page's routes, confusion matrices and counts of must-pass cases."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tierroute.benchmarks.cases.case import Case
 from tierroute.benchmarks.compare.results.trial import Trial
 
 _GRID_ROWS, _GRID_COLUMNS = 8, 9
@@ -16,6 +17,11 @@ class RouteCount:
     stops: tuple[str, ...]
     trials: int
     correct: int
+
+
+def must_pass_missed(trials: Sequence[Trial], cases: Sequence[Case]) -> int:
+    required = {case.id for case in cases if case.must_pass}
+    return len(required.intersection(trial.case for trial in trials if trial.outcome != "correct"))
 
 
 def step_routes(trials: Sequence[Trial]) -> list[RouteCount]:

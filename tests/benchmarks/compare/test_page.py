@@ -57,6 +57,12 @@ def test_a_more_accurate_design_that_fails_a_gate_is_not_green(show):
     assert page.inner_text("#difference .verdict") == "More accurate, but it fails a gate"
     assert "b fails a gate: it fails 1 of 1 must-pass cases (c0)." in page.locator(".rest").all_inner_texts()
     assert green(page) == []
+    assert_counts_lead_to_their_cases(page, "header a[href*='kind=must-pass']", at_least=2)
+
+
+def test_a_saving_is_put_in_the_same_words_in_the_recommendation_and_beside_the_difference(show):
+    page = show(compare({"a": design(cost_usd=0.05), "b": design(cost_usd=0.001)}, numbered(200)))
+    assert ("(98% less)" in page.inner_text("h1"), "Costs 98% less." in page.inner_text("#difference")) == (True, True)
 
 
 def test_a_tie_of_designs_that_get_nothing_right_is_not_green(show):
