@@ -116,10 +116,21 @@ def test_a_search_reaches_the_ends_of_messages_outputs_and_tool_results(show, su
     assert search(page, "ticket  t58z") == [58]
     assert search(page, "Depot code D14X.") == [14]
     assert search(page, "no such customer") == [11]
-    assert (search(page, "(.*"), page.inner_text("#status")) == ([], "No case matches.")
+    assert (search(page, "(.*"), page.inner_text("#status")) == (
+        [],
+        "No case matches. The search is within the chosen kind.",
+    )
     assert search(page, "signed by haiku") == MISTAKES[:25]
     page.select_option("[name=design]", "careful")
     assert listed(page) == []
+
+
+def test_a_search_finds_json_as_it_is_shown(show):
+    job = json.dumps({"tenant": "Müller", "job": f'Fit a "washer"\nand a trap. {NOTES}'}, separators=(",", ":"))
+    page = show(compare({"a": lambda text: job if text == "1" else "no"}, numbered(3)))
+    for phrase in ("müller", 'a "washer" and', '"job": "Fit'):
+        assert search(page, "no such text") == []
+        assert search(page, phrase) == [1]
 
 
 def test_every_count_and_matrix_cell_leads_to_that_many_cases(show, support):

@@ -69,7 +69,9 @@ function phrasePattern(phrase) {
 }
 
 function mentions(record, designs, pattern) {
-  const has = (text) => Boolean(text) && pattern.test(text);
+  // JSON is shown indented and with its escapes read, and people search for what they see. Laying it out is slow.
+  const mayReadOtherwise = (text) => text.includes("\\") || pattern.source.includes('"');
+  const has = (text) => Boolean(text) && (pattern.test(text) || (mayReadOtherwise(text) && pattern.test(readable(text))));
   const inPairs = (pairs) => pairs.some(([, text]) => has(text));
   const inEvent = ([kind, , title, text, result]) => (kind !== "model" && has(title)) || has(text) || has(result);
   const inTrial = (trial) =>

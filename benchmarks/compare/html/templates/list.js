@@ -157,6 +157,7 @@ class CaseList {
     const status = [
       found.positions.length ? plural(found.positions.length, "case") : "No case matches",
       this.cases.repeats > 1 && found.runs ? `, in ${plural(found.runs, "run")}.` : ".",
+      !found.positions.length && state.q && state.kind !== "any" && " The search is within the chosen kind.",
       pages > 1 && ` These are ${count(first + 1)} to ${count(first + positions.length)}.`,
       state.case !== null && open < 0 && ` There is no case ${state.case} in this report.`,
       open >= 0 && place < 0 && " The open case is outside these filters.",
