@@ -14,7 +14,8 @@ class Calibration(CalibrationReport):
     Attributes:
         policy: The policy chosen on all the cases, in words. `rule` has it as data.
         enough_data: If not, no routing was tried.
-        target_met: Whether the held-out figure is within the target. Its interval may not be.
+        target_met: Whether the cases show that the policy meets the target, beyond what luck could do.
+        target_verdict: `met` if so. Else `missed` if the held-out figure is outside the target, or `not_shown`.
         difference: `accuracy` less that of the `reference`, which is the most accurate single model.
         saved: The part of the reference's cost that the policy does not spend.
         apgr: That of `gap`, for which the signal was chosen inside the folds. `gap_by_signal` has each alone.

@@ -11,6 +11,7 @@ from tierroute.benchmarks.statistics.score_interval import Interval
 from tierroute.schemas.results import Value
 
 PolicyKind = Literal["single", "cascade", "category", "text"]
+TargetVerdict = Literal["met", "not_shown", "missed"]
 
 
 class Target(Value):
@@ -78,6 +79,7 @@ class CalibrationReport(Value):
     rule: dict[str, Any]
     target: Target
     target_met: bool
+    target_verdict: TargetVerdict = "not_shown"
     enough_data: bool
     accuracy: float
     interval: Interval

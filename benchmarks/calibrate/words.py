@@ -1,9 +1,13 @@
 """A calibration in words, for the terminal and the page alike."""
 
+import math
+
 from tierroute.benchmarks.calibrate.report import CalibrationReport, GapRecovery, Traffic
 from tierroute.benchmarks.pages.formatting import percent, points, usd
 
 SIMULATED = "SIMULATED: these outcomes came from a stand-in, not Claude. They say nothing of Claude's quality."
+_VERDICTS = {"met": "met", "not_shown": "not shown to be met", "missed": "missed"}
+_MOST_GROWTH = 1_000
 
 
 def cost(result: CalibrationReport, amount: float) -> str:
@@ -24,6 +28,10 @@ def headline(result: CalibrationReport, shortfall: str | None) -> str:
         cheapest = min(result.models, key=lambda each: each.cost)
         least = f"even the cheapest model, {cheapest.model}, costs {_per_case(result, cheapest.cost)}"
         return f"Nothing fits the budget of {_per_case(result, result.target.max_cost or 0)}: {least}."
+    return f"{_advice(result, shortfall)} {doubt(result)}".strip()
+
+
+def _advice(result: CalibrationReport, shortfall: str | None) -> str:
     if shortfall:
         return f"The data are too few to choose a routing: {shortfall}. For now, use {result.policy}."
     if result.kind == "single":
@@ -34,15 +42,35 @@ def headline(result: CalibrationReport, shortfall: str | None) -> str:
     return f"{how} costs {change} than {result.reference.model}, at {points(result.difference)} points of accuracy."
 
 
-def warnings(result: CalibrationReport) -> list[str]:
-    found, max_loss, worst = [], result.target.max_loss, result.difference_interval[0]
-    is_reference = result.rule == {"model": result.reference.model}
-    if not result.target_met:
+def doubt(result: CalibrationReport) -> str:
+    """Empty if the target is met."""
+    return "" if result.target_met else f"The target is {_VERDICTS[result.target_verdict]}."
+
+
+def _why_not_shown(result: CalibrationReport, growth: float | None) -> str:
+    worst = -result.difference_interval[0]
+    if result.target.max_cost is not None:
+        why = "the cost is within it here, but could be over it on other cases"
+    elif result.rule == {"model": result.reference.model}:
+        why = f"{result.reference.model} did best here, but that could be luck, and another model the better one"
+    elif worst > (result.target.max_loss or 0):
+        why = f"the loss could be as much as {100 * worst:.1f} points"
+    else:
+        why = "with so many models and policies to choose from, this one could have passed by luck"
+    if growth is None or growth > _MOST_GROWTH:
+        return why
+    needed = max(result.cases + 1, math.ceil(growth * result.cases))
+    step = 10 ** max(len(str(needed)) - 2, 0)
+    return f"{why}. If more cases gave the same figures, about {math.ceil(needed / step) * step:,} in all would show it"
+
+
+def warnings(result: CalibrationReport, growth: float | None) -> list[str]:
+    """`growth` is how many times the cases would show that the target is met."""
+    found = []
+    if result.target_verdict == "missed":
         found.append(f"Held out, the target was missed: {target(result)}.")
-    elif max_loss is not None and worst < -max_loss and not is_reference:
-        found.append(
-            f"The cases are too few to prove the target: the loss could be as much as {-100 * worst:.1f} points."
-        )
+    elif result.target_verdict == "not_shown":
+        found.append(f"The cases are too few to prove the target: {_why_not_shown(result, growth)}.")
     if result.kind == "single" and (result.accuracy, result.cost) != (result.fitted.accuracy, result.fitted.cost):
         found.append("The choice is close: some folds chose another model, and the held-out figures include those.")
     if result.kind == "category" or (result.gap and result.gap.signal == "category"):
@@ -67,7 +95,7 @@ def facts(result: CalibrationReport) -> dict[str, str]:
     return {
         "Policy": result.policy,
         "Traffic": "; ".join(map(_traffic, result.traffic)),
-        "Target": target(result),
+        "Target": f"{target(result)}: {_VERDICTS[result.target_verdict]}",
         "Accuracy": f"{percent(result.accuracy)} ({' to '.join(map(percent, result.interval))})",
         "Change": f"{points(result.difference)} points ({' to '.join(map(points, result.difference_interval))}) "
         f"against {result.reference.model}, the best single model",

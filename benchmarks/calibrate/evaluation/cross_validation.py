@@ -39,7 +39,9 @@ def evaluate(table: OutcomeTable, target: Target) -> Calibration:
     if isinstance(policy, Single) or not beats_mix(table, outcomes, errors=1):
         policy, outcomes = selector.for_target(target, may_route=False), held_out.single
     gap, by_signal = GapMeasurer(folds, learner).measure()
-    return report(table, target, Findings(policy, outcomes, held_out.frontier, gap, by_signal, len(folds), shortfall))
+    assurance = selector.assurance(policy, target, outcomes)
+    found = Findings(policy, outcomes, assurance, held_out.frontier, gap, by_signal, len(folds), shortfall)
+    return report(table, target, found)
 
 
 def _shortfall(table: OutcomeTable, target: Target) -> str | None:

@@ -8,6 +8,7 @@ from scipy.stats import t as student
 
 from tierroute.benchmarks.calibrate import words
 from tierroute.benchmarks.calibrate.calibration import Calibration
+from tierroute.benchmarks.calibrate.evaluation.assurance import Assurance
 from tierroute.benchmarks.calibrate.evaluation.folds import standard_error
 from tierroute.benchmarks.calibrate.evaluation.selection import mix_at
 from tierroute.benchmarks.calibrate.outcomes.table import Array, OutcomeTable
@@ -22,6 +23,7 @@ class Findings(NamedTuple):
 
     policy: Policy
     held_out: PolicyOutcomes
+    assurance: Assurance
     frontier: list[Point]
     gap: GapRecovery | None
     gap_by_signal: list[GapRecovery]
@@ -41,7 +43,6 @@ def report(table: OutcomeTable, target: Target, found: Findings) -> Calibration:
     lead = paired([Unit(*unit) for unit in _by_group(table, best.correct, correct)])
     saved, saved_interval = _saving(table, cost, best.cost)
     models = {model: _model_figures(table, model) for model in table.tiers}
-    excess = -lead.difference - (target.max_loss or 0) if target.max_cost is None else cost.mean() - target.max_cost
     fitted = policy.apply(table)
     result = Calibration(
         headline="",
@@ -50,7 +51,8 @@ def report(table: OutcomeTable, target: Target, found: Findings) -> Calibration:
         kind=policy.kind,
         rule=_rule(policy),
         target=target,
-        target_met=bool(excess <= 1e-12),
+        target_met=found.assurance.verdict == "met",
+        target_verdict=found.assurance.verdict,
         enough_data=found.shortfall is None,
         accuracy=correct.mean(),
         interval=_accuracy_interval(table, correct),
@@ -76,7 +78,7 @@ def report(table: OutcomeTable, target: Target, found: Findings) -> Calibration:
         traffic=_traffic(table, policy),
         chosen=ChosenPolicy(policy, _rejected(table, policy)),
     )
-    headline, warnings = words.headline(result, found.shortfall), words.warnings(result)
+    headline, warnings = words.headline(result, found.shortfall), words.warnings(result, found.assurance.growth)
     return result.model_copy(update={"headline": headline, "warnings": [*table.warnings, *warnings]})
 
 

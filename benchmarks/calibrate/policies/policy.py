@@ -1,6 +1,6 @@
 """The ways to route, and what each would have done with the cases of a table."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -29,6 +29,11 @@ class Single:
     @property
     def models(self) -> tuple[str, ...]:
         return (self.model,)
+
+    @property
+    def family(self) -> Hashable:
+        """The same for policies that differ only in where they draw the line."""
+        return self.model
 
     def apply(self, table: OutcomeTable) -> PolicyOutcomes:
         return PolicyOutcomes(table.tiers[self.model].correct, table.tiers[self.model].cost)
@@ -60,6 +65,11 @@ class Rung:
         return up
 
     @property
+    def family(self) -> Hashable:
+        limits = (self.below_score, self.below_agreement)
+        return self.model, self.on_failed_check, bool(self.on_answers), *(limit is None for limit in limits)
+
+    @property
     def condition(self) -> str:
         parts = ["its check fails"] if self.on_failed_check else []
         parts += [] if self.below_score is None else [f"its score is under {self.below_score:g}"]
@@ -80,6 +90,10 @@ class Cascade:
     @property
     def models(self) -> tuple[str, ...]:
         return (*(rung.model for rung in self.rungs), self.top)
+
+    @property
+    def family(self) -> Hashable:
+        return (*(rung.family for rung in self.rungs), self.top)
 
     def apply(self, table: OutcomeTable) -> PolicyOutcomes:
         correct, cost = Single(self.top).apply(table)
@@ -110,6 +124,10 @@ class ByCategory:
     def models(self) -> tuple[str, ...]:
         return (*self.routes, self.default)
 
+    @property
+    def family(self) -> Hashable:
+        return (self.kind,)
+
     def apply(self, table: OutcomeTable) -> PolicyOutcomes:
         assert table.category is not None
         outcomes = Single(self.default).apply(table)
@@ -136,6 +154,10 @@ class ByText:
     @property
     def models(self) -> tuple[str, ...]:
         return (self.low, self.high)
+
+    @property
+    def family(self) -> Hashable:
+        return (self.kind, *self.models)
 
     def apply(self, table: OutcomeTable) -> PolicyOutcomes:
         up = self.gain.scores[table.rows] >= self.threshold

@@ -51,8 +51,12 @@ def renaming_notes(policy: Policy, template: WorkflowTemplate, data: Data, out: 
 
 def header_comment(result: CalibrationReport, source: Path, notes: list[str], *, is_whole_policy: bool) -> str:
     facts = words.facts(result)
-    labels = ("Policy", "Held out", "Accuracy", "Cost") if is_whole_policy else ("Policy",)
+    labels = ("Policy", "Target", "Held out", "Accuracy", "Cost") if is_whole_policy else ("Policy",)
     said = [f"{label}: {facts[label]}." for label in labels]
+    if not is_whole_policy:
+        said.append(f"The target, {words.target(result)}, is not shown to be met by this workflow.")
+    elif not result.target_met:
+        said.insert(0, f"{words.doubt(result)} Check it on new cases with `tierroute compare` before you rely on it.")
     paragraphs = [f"Written by `tierroute calibrate` from {source.name}, for review.", *said, *notes]
     # A name from the table must not be able to end its comment.
     plain = ("".join(char if char.isprintable() else " " for char in each) for each in paragraphs)

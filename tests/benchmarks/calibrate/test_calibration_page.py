@@ -82,7 +82,7 @@ def test_a_cascade_shows_what_each_model_passes_on(show):
 def test_the_command_on_the_page_writes_the_policy_on_the_page(show):
     outcomes = saved(table("score", models=(HAIKU, SONNET, OPUS)), "my outcomes.jsonl")
     Path("flow.yaml").write_text(FLOW.replace(", other: number", ""))
-    result = calibrate(outcomes, max_cost=0.003, models=[HAIKU, OPUS], signals=["score"])
+    result = calibrate(outcomes, max_cost=0.002, models=[HAIKU, OPUS], signals=["score"])
     assert result.policy != calibrate(outcomes, signals=["score"]).policy
     write, check = (shlex.split(text) for text in show(result.html()).locator("#deploy pre").all_inner_texts())
     assert CliRunner().invoke(main, write[1:]).exit_code == 0
