@@ -1,6 +1,8 @@
 """Exceptions. They are for misuse and broken storage: a run that goes wrong returns a result instead."""
 
-from typing import TYPE_CHECKING, Literal
+import pickle
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:  # `tierroute --help` loads this module, and has no use for pydantic.
     from pydantic import ValidationError
@@ -77,7 +79,30 @@ class DispatchError(TierrouteError):
 
 
 class RunFailedError(TierrouteError):
-    """`unwrap()` was called on a result that is not a success."""
+    """`unwrap()` was called on a result that is not a success. `result` is that `Failure` or `Paused`."""
+
+    def __init__(self, *args: object, result: Any = None) -> None:
+        super().__init__(*args)
+        self.result = result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An output's class may be local, or a workflow file's. Where it cannot be had, the copy has JSON data."""
+        from pydantic_core import to_jsonable_python
+
+        state, pickled = dict(vars(self)), {}
+        if self.result is not None:
+            for step, output in self.result.outputs.items():
+                with suppress(Exception):
+                    pickled[step] = pickle.dumps(output)
+            as_data = to_jsonable_python(self.result.outputs, bytes_mode="base64", fallback=repr)
+            state["result"] = self.result.model_copy(update={"outputs": as_data})
+        return type(self), self.args, state | {"_pickled_outputs": pickled}
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        vars(self).update(state or {})
+        for step, pickled in vars(self).pop("_pickled_outputs", {}).items():
+            with suppress(Exception):
+                self.result.outputs[step] = pickle.loads(pickled)
 
 
 class Reject(TierrouteError):

@@ -263,14 +263,15 @@ class Paused(RunSummary):
 
     def unwrap(self) -> NoReturn:
         waits = ", ".join(f"{item.kind} {item.id}" for item in self.pending)
-        raise RunFailedError(f"run {self.run_id} is paused: {waits}")
+        raise RunFailedError(f"run {self.run_id} is paused: {waits}", result=self)
 
 
 class Failure(StepError, RunSummary):
     """The run ended without an answer. If `retryable`, resuming it tries the failed step again."""
 
     def unwrap(self) -> NoReturn:
-        raise RunFailedError(f"run {self.run_id} ended with {self.subtype} in step {self.step!r}: {self.reason}")
+        message = f"run {self.run_id} ended with {self.subtype} in step {self.step!r}: {self.reason}"
+        raise RunFailedError(message, result=self)
 
 
 # A plain alias could not be subscripted, because pydantic makes `Success[OutputT]` just `Success`.

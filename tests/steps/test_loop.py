@@ -1,6 +1,7 @@
 """What the loop does with each stop reason, and with output that is not what was asked for."""
 
 import enum
+import pickle
 from typing import Literal, get_args
 
 import pytest
@@ -9,7 +10,7 @@ from anthropic.types.beta import BetaStopReason
 from pydantic import BaseModel, Field, model_validator
 from support import ROUTE, Decision, agent, scripted
 
-from tierroute import Budget, Classify, Permissions, Prompt, RunFailedError
+from tierroute import Ask, Budget, Classify, Permissions, Prompt, RunFailedError
 from tierroute.steps.stop_table import STOP_TABLE
 from tierroute.testing import Reply, ToolUse
 
@@ -197,3 +198,27 @@ def test_asking_for_the_same_calls_forever_stops_long_before_the_budget(shop, or
     assert (result.subtype, result.run_id, result.turns) == ("error_during_execution", "stuck", len(orders) + 3)
     assert "no progress" in result.reason
     assert result.cost_usd == sim.bill > 0
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_the_error_of_unwrap_carries_the_result_even_when_it_is_pickled(is_local):
+    class Local(Decision):
+        pass
+
+    steps = [Classify("sort", output=Local if is_local else Decision, next="ask"), Ask("ask", question="Which order?")]
+    result = scripted(steps, ROUTE)[0].run("It broke.")
+    with pytest.raises(RunFailedError) as raised:
+        result.unwrap()
+    copy = pickle.loads(pickle.dumps(raised.value))
+
+    assert (raised.value.result is result, str(copy)) == (True, str(raised.value))
+    assert copy.result == result.model_copy(update={"outputs": {"sort": ROUTE.model_dump() if is_local else ROUTE}})
+    assert isinstance(result.outputs["sort"], Decision)
+
+
+def test_a_failure_is_on_its_error_and_an_error_with_no_result_still_pickles():
+    result = scripted(Prompt("reply"), Reply(stop_reason="refusal"))[0].run("Hm.")
+    with pytest.raises(RunFailedError) as raised:
+        result.unwrap()
+    assert pickle.loads(pickle.dumps(raised.value)).result == result
+    assert pickle.loads(pickle.dumps(RunFailedError("by hand"))).result is None
