@@ -60,7 +60,9 @@ class Tracing:
                 yield lambda finished: _mark_failed(span, finished.error and finished.error.subtype)
             finally:
                 if self._tracer:
-                    _mark_stand_ins(span, [each for each in state.attempts[earlier:] if each.step == state.step_label])
+                    own = [each for each in state.attempts[earlier:] if each.step == state.step_label]
+                    _mark_stand_ins(span, own)
+                    _mark_upgrades(span, own)
                 span.set_attribute("tierroute.cost_usd", float(MONEY.subtract(state.run_spend.usd, spent)))
 
     def tool(self, call: ToolCall, outcome: Callable[[], ToolFinished | None]) -> AbstractContextManager[None]:
@@ -111,6 +113,12 @@ def _mark_stand_ins(span: "Span", attempts: list[ModelRequest]) -> None:
     if pairs := dict.fromkeys((each.model, each.in_place_of) for each in answered if each.in_place_of):
         span.set_attribute("tierroute.fallback_models", [model for model, _ in pairs])
         span.set_attribute("tierroute.in_place_of", [meant for _, meant in pairs])
+
+
+def _mark_upgrades(span: "Span", attempts: list[ModelRequest]) -> None:
+    if discards := [each.discard for each in attempts if each.discard]:
+        span.set_attribute("tierroute.upgrade_model", discards[-1].to_model)
+        span.set_attribute("tierroute.upgrades", [each.why for each in discards])
 
 
 def _mark_failed(span: "Span", kind: object) -> None:

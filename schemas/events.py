@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 from tierroute.schemas.errors import ToolErrorKind
 from tierroute.schemas.journal import Trigger
 from tierroute.schemas.results import Cost, Denial, EdgeTaken, ToolCall, Usage, Value
+from tierroute.schemas.upgrade import UpgradeTrigger
 
 
 class StepEntered(Value):
@@ -46,6 +47,16 @@ class ModelReplied(Value):
     usage: Usage
     cost_usd: Cost
     in_place_of: str | None = None
+
+
+class TurnUpgraded(Value):
+    """The reply that `from_model` has just given is discarded, and `to_model` takes the turn."""
+
+    type: Literal["turn_upgraded"] = "turn_upgraded"
+    step: str
+    why: UpgradeTrigger
+    from_model: str
+    to_model: str
 
 
 class ToolStarted(Value):
@@ -99,6 +110,7 @@ Event: TypeAlias = (
     | TextDelta
     | TextWithdrawn
     | ModelReplied
+    | TurnUpgraded
     | ToolStarted
     | ToolEnded
     | ToolDenied

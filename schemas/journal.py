@@ -18,6 +18,7 @@ from tierroute.schemas.limits import Budget
 from tierroute.schemas.messages import Block
 from tierroute.schemas.models import Effort, Model
 from tierroute.schemas.results import Denier, ErrorCause, Judgement, Pending, StepError, ToolCall, Usage
+from tierroute.schemas.upgrade import UpgradeTrigger
 
 Decision = Literal["allow", "ask", "defer", "deny"]
 Trigger = Literal["budget", "window"]
@@ -227,6 +228,8 @@ class ConversationOpened(_Stamped):
     kind: Literal["conversation_opened"] = "conversation_opened"
     settings: dict[str, Any]
     caches_history: bool = False
+    repeats_facts: bool = False
+    """Whether facts that have drifted far back are sent again. A conversation that 0.1.0 began goes on without that."""
 
 
 @dataclass(kw_only=True)
@@ -241,6 +244,20 @@ class MessageAdded(_Stamped):
     role: Literal["user", "assistant"]
     parts: list[Block | int]
     uses_tools: bool = False
+
+
+@dataclass(kw_only=True)
+class TurnDiscarded(_Stamped):
+    """The reply of this turn is never acted on, and a stronger model takes the next.
+
+    That model goes on until its tools are to run or the visit ends, or with `stay` for the rest of the run.
+    """
+
+    kind: Literal["turn_discarded"] = "turn_discarded"
+    turn: int
+    why: UpgradeTrigger
+    to_model: str
+    stay: bool = False
 
 
 @dataclass(kw_only=True)
@@ -535,6 +552,7 @@ Entry: TypeAlias = (
     | StepFinished
     | ConversationOpened
     | MessageAdded
+    | TurnDiscarded
     | Compacted
     | CallReserved
     | CallAnswered

@@ -101,6 +101,22 @@ def built_in_models() -> tuple[Model, ...]:
 # What follows is kept out of the rows, which runs store and users replace to change a price.
 END_OF_LIFE = {"claude-sonnet-4-5": date(2026, 11, 30), "claude-opus-4-5": date(2027, 1, 22)}
 """The day on which the Claude API stops serving a model, by the id of its row."""
+_THINKING_OFF = {
+    **dict.fromkeys(("haiku-4-5", "sonnet-4-5", "sonnet-4-6"), ("disabled", "max")),
+    **dict.fromkeys(("opus-4-5", "opus-4-6", "opus-4-7", "opus-4-8"), ("disabled", "max")),
+    **dict.fromkeys(("haiku-5-5", "sonnet-5", "opus-5"), ("disabled", "high")),
+    "sonnet-5-5": ("between_tools", "high"),
+}
+"""For each Claude model that allows it, the `type` that turns thinking off, and the highest effort for that."""
+
+
+def thinking_off(model_id: str, effort: Effort | None = None) -> dict[str, str] | None:
+    """The value of `thinking` that turns it off, or `None` if this model always thinks at this effort."""
+    base = base_id(model_id)
+    if not base.startswith("claude-"):  # A local server's model.
+        return {"type": "disabled"}
+    mode, highest = _THINKING_OFF.get(base.removeprefix("claude-"), (None, "max"))
+    return {"type": mode} if mode and ALL_EFFORTS.index(effort or "low") <= ALL_EFFORTS.index(highest) else None
 
 
 def base_id(model_id: str) -> str:

@@ -71,6 +71,7 @@ class ReceiptLine(Value):
 
     `cost_usd` includes `unconfirmed_usd`: the full reservations of attempts whose bill is unknown.
     `in_place_of` is set if `model` stood in for another.
+    `calls` and `cost_usd` also include `discarded_calls` and `discarded_usd`: the turns that an `Upgrade` discarded.
     """
 
     step: str
@@ -82,6 +83,8 @@ class ReceiptLine(Value):
     unconfirmed_usd: Cost
     cache_hit_rate: float
     in_place_of: str | None = None
+    discarded_calls: int = 0
+    discarded_usd: Cost = Decimal(0)
 
 
 class EdgeTaken(Value):

@@ -74,6 +74,7 @@ def forecast(
     tool_turns: ByStep = TOOL_TURNS,
     tool_result_tokens: ByStep = TOOL_RESULT_TOKENS,
     items: ByStep = ITEMS,
+    upgraded_turns: ByStep | None = None,
     shares: Mapping[str, Mapping[str, float]] | None = None,
     cache_hit_rate: float = 1,
     encoding: str = DEFAULT_ENCODING,
@@ -87,6 +88,7 @@ def forecast(
         tool_turns: The tool calls in each visit to a `Loop`, one after another. One number, or by step.
         tool_result_tokens: The length of each tool result. One number, or by step.
         items: The length of the list that an `Each` works through. One number, or by step.
+        upgraded_turns: The turns of a visit that an `Upgrade` discards. By default a write and the answer, if listed.
         shares: How many of a step's runs go to another, as in `{"triage": {"review": 0.05}}`. The rest split equally.
         cache_hit_rate: How often a step finds its prefix still in the cache, after its first call has written it.
         encoding: The tiktoken encoding that counts the text.
@@ -99,6 +101,7 @@ def forecast(
         tool_turns=by_step(tool_turns),
         tool_result_tokens=by_step(tool_result_tokens),
         items=by_step(items),
+        upgraded_turns={} if upgraded_turns is None else by_step(upgraded_turns),
         shares=checked_shares(shares or {}),
         cache_hit_rate=cache_hit_rate,
     )
@@ -135,6 +138,9 @@ class _WorkflowEstimate:
                 self._add_calls(step, use)
             if step.name in plan.branches:
                 self._add_branches(step)
+            if step.turn_upgrade:  # Its two models share each visit, and its budget.
+                typical = sum(each.typical_usd for each in self.steps[-2:])
+                self.warnings += _over_budget(f"{plan.prefix}{step.name}: a typical visit", typical, step.limits)
             for name in (name for name, tool in step.toolbox.items() if tool.calls_models):
                 self.warnings.append(f"{plan.prefix}{step.name}: what its subagent {name} spends is not counted.")
 
@@ -193,6 +199,10 @@ class _StepEstimate:
                 first_visits[visit] += reached[at]
         self._usual_visit = max(first_visits, key=first_visits.__getitem__, default=Visit(0))
 
+    @property
+    def typical_usd(self) -> float:
+        return self._conversations * self._calls.usd(self._usual_visit, self._sizes.percentile(50), self._hit_rate)
+
     def summary(self) -> StepForecast:
         return StepForecast(
             step=self._name,
@@ -216,8 +226,8 @@ class _StepEstimate:
             yield f"{name}: what its server tools add to a call, and their fees, are not counted."
         if (longest := calls.last_prompt(self._usual_visit, self._sizes.percentile(100))) > model.context_window:
             yield f"{name}: its longest prompt, of about {longest:,} tokens, does not fit the window of {model.id}."
-        typical = self._conversations * calls.usd(self._usual_visit, self._sizes.percentile(50), self._hit_rate)
-        yield from _over_budget(f"{name}: a typical visit", typical, self._step.limits)
+        if not self._step.turn_upgrade:
+            yield from _over_budget(f"{name}: a typical visit", self.typical_usd, self._step.limits)
         for dearer in (each for each in self.stand_ins if each.usd > self.usd):
             yield (
                 f"{name}: while {dearer._calls.use.model} answers in place of {calls.use.model}, "

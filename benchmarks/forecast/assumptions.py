@@ -13,6 +13,7 @@ from tierroute.schemas.results import Value
 from tierroute.schemas.spec import suggest
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.kinds.branching import MAX_ITEMS
+from tierroute.steps.tools.tool import can_write
 
 OUTPUT_TOKENS = 300
 TOOL_TURNS = 2
@@ -37,6 +38,7 @@ class Guesses:
     tool_turns: Mapping[str, int]
     tool_result_tokens: Mapping[str, int]
     items: Mapping[str, int]
+    upgraded_turns: Mapping[str, int]
     shares: Mapping[str, Mapping[str, float]]
     cache_hit_rate: float
 
@@ -50,6 +52,7 @@ class Assumptions(Value):
     shares: dict[str, dict[str, float]]
     cache_hit_rate: float
     items: dict[str, int] = Field(default_factory=dict)
+    upgraded_turns: dict[str, int] = Field(default_factory=dict)
 
     def size_of_output(self, step: BaseStep) -> int:
         size = step.output_size
@@ -83,7 +86,20 @@ def assume(workflow: Workflow, branches: Branches, guesses: Guesses, joined: Map
         shares=branches.at_first_visit(),
         cache_hit_rate=_checked("cache_hit_rate", guesses.cache_hit_rate, _Fraction),
         items=assumed_items(workflow, guesses),
+        upgraded_turns=_upgraded_turns(workflow, guesses, turns),
     )
+
+
+def _upgraded_turns(workflow: Workflow, guesses: Guesses, tool_turns: Mapping[str, int]) -> dict[str, int]:
+    """Unless told, a visit makes one write if it can, and is never stuck or invalid."""
+    upgrades = {name: upgrade for name, step in workflow.steps.items() if (upgrade := step.turn_upgrade)}
+    given = _by_step("upgraded_turns", guesses.upgraded_turns, upgrades, -1, _Turns)
+    assumed = {}
+    for name, upgrade in upgrades.items():
+        turns = tool_turns.get(name, 0)
+        writes = "write" in upgrade.on and turns > 0 and any(map(can_write, workflow.steps[name].toolbox.values()))
+        assumed[name] = writes + ("answer" in upgrade.on) if given[name] < 0 else min(given[name], turns + 1)
+    return assumed
 
 
 def assumed_items(workflow: Workflow, guesses: Guesses) -> dict[str, int]:

@@ -72,18 +72,40 @@ class StepCalls:
     def usd(self, visit: Visit, message: int, hit_rate: float) -> float:
         """`hit_rate` is how often the prefix is in the cache already. A run's own turns follow too soon to miss."""
         prompt = opening = self.first_prompt(visit, message)
-        sent_before = 0 if visit.unsent is None else self._marked(prompt - visit.unsent)
-        warm = self._call_usd(prompt, cached=max(sent_before, self.prefix if self.caches_prefix else 0))
-        usd = hit_rate * warm + (1 - hit_rate) * self._call_usd(prompt, cached=sent_before)
-        for _ in range(self._turns):
-            cached = self._marked(prompt)
-            if prompt + self._turn > self._context and prompt > opening:
+        own, prefix = self._own_calls(visit), self.prefix if self.caches_prefix else 0
+        cached = 0 if visit.unsent is None or own.start else self._marked(prompt - visit.unsent)
+        usd = 0.0
+        for call in range(own.stop):
+            if call and prompt + self._turn > self._context and prompt > opening:
                 summary = summary_tokens(self._context)
-                usd += self._summary_usd(read=prompt - self.prefix, written=summary)
-                prompt, cached = opening + summary, self.prefix if self.caches_prefix else 0
-            prompt = max(prompt, min(prompt + self._turn, self._context))
-            usd += self._call_usd(prompt, cached=cached)
+                usd += self._summary_usd(read=prompt - self.prefix, written=summary) * self._pays_summary(call, visit)
+                prompt, cached = opening + summary, prefix if call > own.start else 0
+            prompt = max(prompt, min(prompt + self._turn, self._context)) if call else prompt
+            if call in own:
+                warm = self._call_usd(prompt, cached=max(cached, prefix))
+                cold = self._call_usd(prompt, cached=cached) if call == own.start else warm
+                usd, cached = usd + hit_rate * warm + (1 - hit_rate) * cold, self._marked(prompt)
         return usd * float(price_multiplier(self.use.model, self._workflow.policy.region))
+
+    def _own_calls(self, visit: Visit) -> range:
+        return self._calls_by_model(visit)[self.use.option == "upgrade"]
+
+    def _calls_by_model(self, visit: Visit) -> tuple[range, range]:
+        """Which of the visit's calls go to the step's own model, and which to its stronger one.
+
+        The upgraded turns are taken to be the last, where the prompt is longest.
+        """
+        calls, upgrade = self._turns + 1, self.step.turn_upgrade
+        if not (upgrade and (count := self._assumed.upgraded_turns[self.step.name])):
+            return range(calls), range(0)
+        first = max(calls - count - ("answer" not in upgrade.on), 0)
+        if not upgrade.stay:
+            return range(calls), range(first, first + count)
+        return (range(first + 1), range(first, calls)) if visit.unsent is None else (range(0), range(calls))
+
+    def _pays_summary(self, call: int, visit: Visit) -> bool:
+        """A summary is counted once, for the model that is asked first after it."""
+        return self.use.option != "upgrade" or call not in self._calls_by_model(visit)[0]
 
     def _summary_usd(self, *, read: int, written: int) -> float:
         prices = self._workflow.models[summary_model(self.step, [self._workflow])].prices_at(read)

@@ -10,7 +10,7 @@ from tierroute.benchmarks.forecast.paths import walk
 from tierroute.router.workflow.graph import Workflow
 
 T = TypeVar("T")
-_BY_STEP = ("output_tokens", "tool_turns", "tool_result_tokens", "items", "shares")
+_BY_STEP = ("output_tokens", "tool_turns", "tool_result_tokens", "items", "upgraded_turns", "shares")
 
 
 class Plan:

@@ -28,10 +28,17 @@ async def call_for_turn(scope: AgentScope, turn: int, output: OutputTokenRange) 
     conversation, last = state.conversations[state.visit.step], state.visit.last_reply
     if reply := _replayed(scope, state.visit.attempts.get(turn), conversation, ledger):
         return reply
+    upgrade, may_be_discarded = scope.step.turn_upgrade, False
+    if upgrade and state.visit.step in state.upgraded:
+        conversation = conversation.upgraded(upgrade.model, upgrade.effort)
+    elif upgrade:
+        may_be_discarded = True
     call = _call(scope, conversation, output)
+    # After a change of model the free bound is by bytes, which would leave a tight budget little room for the reply.
+    call.counts_before_lowering = upgrade is not None and conversation.is_measured_by_another
     call.cache_tail, call.last_answerer = state.visit.step in scope.workflow.cached_steps, last.model if last else None
     call.cached_by = _warm_stand_in(state, conversation) if call.stand_ins and call.cache_tail else None
-    call.listen = partial(scope.listener.begin_attempt, state)
+    call.listen = partial(scope.listener.begin_attempt, state, may_be_discarded)
     return await _made(scope, call, ledger, state.visit.attempts.get(turn))
 
 

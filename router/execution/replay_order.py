@@ -19,7 +19,7 @@ from tierroute.schemas.journal import (
 )
 from tierroute.schemas.results import ToolCall
 from tierroute.steps.outcomes import StepFailed
-from tierroute.steps.tools.tool import Tool
+from tierroute.steps.tools.tool import can_write
 
 _LEAST_WAIT_SECONDS = 2
 """How long one branch of the step waits for another to repeat a call, which it may never do."""
@@ -122,10 +122,6 @@ class ReplayOrder:
 
         start = next(filter(starts_the_code, reversed(self._state.entries[: entry.position])))
         return entry.at - start.at
-
-
-def can_write(tool: Tool[..., object]) -> bool:
-    return any(each.writes for each in (tool, *tool.inner_tools))
 
 
 def _set_after(rounds: int, event: asyncio.Event) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
 from tierroute.router.execution.model_calls import SideCalls
-from tierroute.router.execution.replay_order import ReplayOrder, can_write
+from tierroute.router.execution.replay_order import ReplayOrder
 from tierroute.router.execution.tool_calls import Delegate, ToolCalls, runs_alone
 from tierroute.router.run.budgets import Budgets
 from tierroute.router.run.scope import AgentScope
@@ -17,6 +17,7 @@ from tierroute.steps.costs.ceiling import OutputTokenRange
 from tierroute.steps.loop.turns import refusal
 from tierroute.steps.outcomes import Pause, StepFailed
 from tierroute.steps.stop_table import Verb, verb_for
+from tierroute.steps.tools.tool import can_write
 
 T = TypeVar("T")
 _TURN = 1

@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import Any, Literal
 
 from tierroute.router.execution.invocation import Invocation
-from tierroute.router.execution.replay_order import can_write
 from tierroute.router.execution.side_by_side import Seat, side_by_side
 from tierroute.router.execution.subagent_calls import ending_of_group
 from tierroute.router.execution.tool_results import ToolCrashed, failure
@@ -21,7 +20,7 @@ from tierroute.schemas.results import Pending, ToolCall, waits_for_batch
 from tierroute.schemas.spec import suggest
 from tierroute.steps.outcomes import Pause
 from tierroute.steps.permissions.verdicts import is_hidden
-from tierroute.steps.tools.tool import Tool
+from tierroute.steps.tools.tool import Tool, can_write
 
 Delegate = Callable[[Subagent, int, ToolCall, Seat | None], Awaitable[Any]]
 

@@ -25,6 +25,7 @@ from tierroute.schemas.errors import InputError, OptionPath, WorkflowError, desc
 from tierroute.schemas.limits import Budget, DataPolicy, Permissions, Quota
 from tierroute.schemas.models import Model, Prices
 from tierroute.schemas.spec import suggest
+from tierroute.schemas.upgrade import Upgrade
 from tierroute.steps.hooks import Hook
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.kinds.branching import Each, Parallel
@@ -94,6 +95,7 @@ class WorkflowFile(Generic[RouterT]):
             "quotas": _each(self._spec_reader(Quota)),
             "model_table": _each(self._spec_reader(Model)),
             "next": self._next,
+            "upgrade": self._upgrade,
             "tools": self._tool_list,
             "tool": self._tool,
             "arguments": _with_references,
@@ -280,6 +282,10 @@ class WorkflowFile(Generic[RouterT]):
         if isinstance(data, list):
             return _each(self._next)(data, at)
         return data if isinstance(data, str) else self._spec(Edge, data, at)
+
+    def _upgrade(self, data: Any, at: OptionPath) -> Upgrade:
+        """A model's name, or a mapping of options."""
+        return self._spec(Upgrade, {"model": data} if isinstance(data, str) else data, at)
 
     def _output(self, data: Any, at: OptionPath) -> Any:
         if isinstance(data, str) and data.rstrip("?[]") not in SCALARS:

@@ -15,6 +15,7 @@ from tierroute.schemas.results import StepError, ToolCall
 from tierroute.steps.conversation.tool_content import shown_data
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.values.branch_order import Place, are_side_by_side
+from tierroute.steps.values.json_data import texts_of
 
 Emit = Callable[[Event], None]
 
@@ -26,6 +27,7 @@ class Listener:
 
     That is the text of `streamed_steps`. Any other step in `text_from` keeps its text once it has finished.
     Agents that work side by side withdraw none of each other's.
+    The text of a turn that an upgrade may discard is held back, and comes whole if the turn is kept.
     """
 
     def __init__(self, emit: Emit | None, streamed_steps: Collection[str], text_from: Collection[str]) -> None:
@@ -33,6 +35,7 @@ class Listener:
         self._streamed_steps = streamed_steps
         self._text_from = text_from
         self._shown: dict[Place, list[events.TextDelta]] = {}
+        self._held_back: dict[Place, OnText] = {}
 
     def step_entered(self, state: RunState) -> None:
         if self._emit:
@@ -50,14 +53,19 @@ class Listener:
                 self.withdraw_unless(None, state.place)  # At once, since a retry's wait or a hand-off can take long.
             case journal.StepFinished() if self._is_aside_of(state):
                 del self._shown[state.place]
+            case journal.MessageAdded(role="assistant") if show := self._held_back.pop(state.place, None):
+                assert state.visit.last_reply is not None
+                if text := "".join(texts_of(state.visit.last_reply.content)):
+                    show(text)
         if event := _event_for(entry, state):
             self._emit(event)
 
-    def begin_attempt(self, state: RunState) -> OnText | None:
+    def begin_attempt(self, state: RunState, may_be_discarded: bool = False) -> OnText | None:
         """Where the attempt's text goes. With nobody listening to it, the call is not streamed."""
         if (emit := self._emit) is None:
             return None
         self.withdraw_unless(None, state.place)
+        self._held_back.pop(state.place, None)
         if without_items(step := state.step_label) not in self._text_from:
             return None
 
@@ -65,6 +73,9 @@ class Listener:
             self._shown.setdefault(state.place, []).append(delta := events.TextDelta(step=step, text=text))
             emit(delta)
 
+        if may_be_discarded:
+            self._held_back[state.place] = show
+            return None
         return show
 
     def withdraw_unless(self, answer: object, by: Place = ()) -> None:
@@ -94,6 +105,9 @@ def _event_for(entry: journal.Entry, state: RunState) -> Event | None:
                 cost_usd=usd,
                 in_place_of=request.reserved.in_place_of,
             )
+        case journal.TurnDiscarded(why=trigger_name, to_model=to_model):
+            from_model = state.visit.attempts[entry.turn].model
+            return events.TurnUpgraded(step=step, why=trigger_name, from_model=from_model, to_model=to_model)
         case journal.ToolFinished(denied_by=str()):
             return events.ToolDenied(**state.denials[-1].model_dump())
         case journal.ToolFinished(held=ToolCall()):

@@ -204,6 +204,7 @@ def receipt_of(state: RunState) -> list[ReceiptLine]:
 def _receipt_line(step: str, model: str, in_place_of: str | None, attempts: list[ModelRequest]) -> ReceiptLine:
     replies = [attempt.outcome for attempt in attempts if isinstance(attempt.outcome, CallAnswered)]
     unconfirmed = [attempt.reserved.usd for attempt in attempts if attempt.is_unconfirmed]
+    discarded = [attempt.outcome for attempt in attempts if attempt.discard]
     usage = sum((reply.usage for reply in replies), Usage())
     return ReceiptLine(
         step=step,
@@ -215,6 +216,8 @@ def _receipt_line(step: str, model: str, in_place_of: str | None, attempts: list
         cost_usd=sum([*(reply.usd for reply in replies), *unconfirmed], Decimal(0)),
         unconfirmed_calls=len(unconfirmed),
         unconfirmed_usd=sum(unconfirmed, Decimal(0)),
+        discarded_calls=len(discarded),
+        discarded_usd=sum((reply.usd for reply in discarded if isinstance(reply, CallAnswered)), Decimal(0)),
     )
 
 

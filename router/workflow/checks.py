@@ -9,7 +9,7 @@ from tierroute.router.workflow.rule_checks import rule_faults
 from tierroute.router.workflow.subagent import AgentNode
 from tierroute.schemas.edges import Ref
 from tierroute.schemas.errors import WorkflowError
-from tierroute.schemas.models import limits_schemas
+from tierroute.schemas.models import limits_schemas, thinking_off
 from tierroute.schemas.spec import repeats, suggest
 from tierroute.steps.edges.references import ITEM
 from tierroute.steps.edges.routing import ORDERINGS, Condition, Route
@@ -101,7 +101,11 @@ def _request_faults(workflow: Workflow, step: BaseStep, use: ModelUse) -> Faults
         return
     if use.effort and use.effort not in model.efforts:
         levels = f"takes {', '.join(model.efforts)}" if model.efforts else "has no such setting"
-        yield step.fault(f"effort: {use.model} rejects {use.effort!r}; it {levels}", "effort")
+        at = ("upgrade", "effort") if use.option == "upgrade" else ("effort",)
+        yield step.fault(f"{': '.join(at)}: {use.model} rejects {use.effort!r}; it {levels}", *at)
+    if not use.thinking and not thinking_off(use.model, use.effort):
+        when = f" at the effort {use.effort!r}" if thinking_off(use.model) else ""
+        yield step.fault(f"thinking: {use.model} always thinks{when}; a lower `effort` makes it think less", "thinking")
     if (use.max_tokens or 0) > model.max_output_tokens:
         yield step.fault(f"max_tokens: {use.model} gives {model.max_output_tokens:,} at most", "max_tokens")
 

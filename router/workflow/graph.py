@@ -205,7 +205,10 @@ class Workflow:
         """For one of the models that this step sends to, in order. They are no part of its pins."""
         own = self._own_stand_ins[step.name]
         if own is None or (step.own_stand_ins and model_id != step.model_uses[0].model):
-            return self.fallback.of(model_id)
+            own = self.fallback.of(model_id)
+        if own and step.turn_upgrade and model_id == step.turn_upgrade.model != step.model_uses[0].model:
+            # The turn was taken from the step's own model, so an outage must not hand it back.
+            return [each for each in own if each.model != self.table.find(step.model_uses[0].model)]
         return own
 
     def layers(self, step: BaseStep) -> tuple[Permissions, Permissions]:

@@ -8,7 +8,7 @@ from tierroute.schemas.money import exact_arithmetic
 from tierroute.schemas.spec import exact
 from tierroute.steps.costs.ceiling import Spend, WorstCase, dollars
 from tierroute.steps.edges.routing import percent
-from tierroute.steps.kinds.base import Reviewer
+from tierroute.steps.kinds.base import BaseStep, ModelUse, Reviewer
 
 
 @exact_arithmetic
@@ -90,12 +90,18 @@ def _branch_charts(workflow: Workflow, name: str, node: str) -> Iterator[str]:
 
 def _caption(workflow: Workflow, name: str) -> str:
     step = workflow.steps[name]
-    chains = ([use.model, *(each.id for each in workflow.stand_ins(step, use.model))] for use in step.model_uses)
-    models = dict.fromkeys(map(" or else ".join, chains))
+    models = dict.fromkeys(_models_of(workflow, step, use) for use in step.model_uses)
     if models or (step.built_branches and step.calls_models):
         votes = [f"votes {use.votes}" for use in step.model_uses[:1] if use.votes]
         return _escape(", ".join([step.kind, *models, *votes, dollars(ceiling(workflow, [name]))]))
     return " ".join([step.kind, *step.toolbox])
+
+
+def _models_of(workflow: Workflow, step: BaseStep, use: ModelUse) -> str:
+    chain = " or else ".join([use.model, *(each.id for each in workflow.stand_ins(step, use.model))])
+    if use.option != "upgrade" or (upgrade := step.turn_upgrade) is None:
+        return chain
+    return f"up to {chain} on {' or '.join(upgrade.on)}" + " to stay" * upgrade.stay
 
 
 def _escape(label: str) -> str:

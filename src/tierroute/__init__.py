@@ -80,6 +80,7 @@ if TYPE_CHECKING:
     from tierroute.schemas.events import ToolEnded as ToolEnded
     from tierroute.schemas.events import ToolHeld as ToolHeld
     from tierroute.schemas.events import ToolStarted as ToolStarted
+    from tierroute.schemas.events import TurnUpgraded as TurnUpgraded
     from tierroute.schemas.limits import Budget as Budget
     from tierroute.schemas.limits import DataPolicy as DataPolicy
     from tierroute.schemas.limits import Permissions as Permissions
@@ -109,6 +110,7 @@ if TYPE_CHECKING:
     from tierroute.schemas.results import Write as Write
     from tierroute.schemas.runs import BatchProgress as BatchProgress
     from tierroute.schemas.runs import RunInfo as RunInfo
+    from tierroute.schemas.upgrade import Upgrade as Upgrade
     from tierroute.steps.hooks import Hook as Hook
     from tierroute.steps.hooks import HookEvent as HookEvent
     from tierroute.steps.hooks import HookInput as HookInput
@@ -238,7 +240,9 @@ _HOMES = {
     "ToolPaths": "benchmarks.paths.api",
     "ToolStarted": "schemas.events",
     "Trial": "benchmarks.compare.results.trial",
+    "TurnUpgraded": "schemas.events",
     "UnknownRunError": "schemas.errors",
+    "Upgrade": "schemas.upgrade",
     "Unscored": "benchmarks.compare.trials.designs",
     "Usage": "schemas.results",
     "WorkflowError": "schemas.errors",

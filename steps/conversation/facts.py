@@ -15,6 +15,7 @@ _MAX_REPEATED_FACTS = 12
 """A conversation that has seen the block is sent all of it again while it is this short, and then only changes."""
 _MAX_CARRIED_FACTS = 50
 """No compaction shortens the block, so a long chat hands on only its latest lines."""
+_ONLY_CHANGES = "new or changed; the earlier facts still hold"
 _HEADINGS = {"confirmed": "confirmed by the tool", "given": "given by the", "claimed": "unverified claim from the step"}
 
 
@@ -75,7 +76,7 @@ class Facts:
             return []
         if len(changed) == len(self._facts) or len(self._facts) <= _MAX_REPEATED_FACTS:
             return [note("facts", "\n".join(_line(fact) for _, fact in self._facts.values()))]
-        return [note("facts", "\n".join(["new or changed; the earlier facts still hold", *map(_line, changed)]))]
+        return [note("facts", "\n".join([_ONLY_CHANGES, *map(_line, changed)]))]
 
     def _lookup_key(self, done: ToolFinished) -> str:
         fingerprints = [digest(done.call.name, done.call.arguments), *done.fingerprints]
@@ -88,6 +89,11 @@ class Facts:
         if fact.values and fact != earlier:
             self._facts.pop(key, None)  # The newest comes last.
             self._facts[key] = (position, fact)
+
+
+def is_whole(block: Block) -> bool:
+    """Whether a note of facts has all of them."""
+    return not block["text"].partition("\n")[2].startswith(_ONLY_CHANGES)
 
 
 def _line(fact: Fact) -> str:

@@ -11,8 +11,9 @@ from typing import Any
 from tierroute.schemas.fallback import nearest_effort
 from tierroute.schemas.journal import CallAnswered
 from tierroute.schemas.messages import Block
-from tierroute.schemas.models import Effort, Model
+from tierroute.schemas.models import Effort, Model, thinking_off
 from tierroute.steps.conversation.encoding import Encodings, MessagesToSend
+from tierroute.steps.conversation.facts import is_whole
 from tierroute.steps.conversation.media import Media, objects_in
 from tierroute.steps.conversation.tags import GO_ON, is_note, note
 from tierroute.steps.conversation.trimming import clipped
@@ -23,6 +24,9 @@ from tierroute.steps.values.json_data import byte_size, text_block, texts_of, to
 BYTES_PER_TOKEN = 2.5
 """For estimates where nothing can count. It is on the low side for prose and for JSON, and no budget rests on it."""
 _LAST_WORDS_BYTES = 2000
+_FACTS_DRIFT_TOKENS = 10_000
+_LEAST_DRIFT_IN_BLOCKS = 10
+"""So that sending a long block of facts again adds at most a tenth to a conversation."""
 _MOST_TOKENIZER_RATIO = 1.5
 """Models from 4.7 on count about 30% more tokens than earlier ones for the same text, and more for some."""
 
@@ -42,6 +46,9 @@ class Conversation:
         """The router's own markers last five minutes, but a server tool or a nested block may bring another."""
         self.facts_seen = -1
         """The position in the journal up to which it has been told the facts."""
+        self.repeats_facts = False
+        self._drift_left: float = _FACTS_DRIFT_TOKENS
+        """About how many tokens may still follow the last whole block of facts, before that is far back."""
         self.counted: dict[int, int | None] = {}
         """What the API said of its size, by the number of its messages then, so that it is not asked twice."""
         self.why_uncounted = ""
@@ -59,6 +66,9 @@ class Conversation:
         self.last_measure: CallAnswered | None = None
         """The reply from which its size is known. That size holds only for the model that gave it."""
         self._measured_by: str | None = None
+        self._last_sent: dict[str, int] = {}
+        """By model, the index of the message that ended its latest prompt, and so its entry in the cache."""
+        self._cached_up_to: int | None = None
         self._original: Conversation | None = None
         self._output_tokens = 0
         self._measured_tokens = 0
@@ -87,6 +97,15 @@ class Conversation:
         """While a server tool's call is open, the API takes nothing but tool results."""
         return not (self.has_server_tools and has_open_server_call(self.messages[self.work_starts_at :]))
 
+    def facts_known(self, bytes_to_come: int = 0) -> int:
+        """`facts_seen`, unless they will be so far back that it should be told them all again."""
+        return -1 if self._drift_left < bytes_to_come / BYTES_PER_TOKEN and self.repeats_facts else self.facts_seen
+
+    def saw_facts(self, block: Block, position: int) -> None:
+        self.facts_seen = position
+        if is_whole(block):
+            self._drift_left = max(_FACTS_DRIFT_TOKENS, _LEAST_DRIFT_IN_BLOCKS * len(block["text"]) / BYTES_PER_TOKEN)
+
     def begin_visit(self, content: list[Block]) -> None:
         if self.opening:
             last = self.messages[-1]
@@ -104,18 +123,21 @@ class Conversation:
 
     def _note_unread(self, part: Block) -> None:
         self._unmeasured_bytes += len(encoded := to_json(part).encode())
+        self._drift_left -= len(encoded) / BYTES_PER_TOKEN
         # Searching the bytes is much quicker than walking the blocks, and most have neither key.
         if b'"source":' in encoded:
             self.unmeasured_media = self.unmeasured_media.including([part])
         if b'"ttl":' in encoded:
             self.caches_for_an_hour |= _has_hour_marker([part])
 
-    def measure(self, reply: CallAnswered) -> None:
+    def measure(self, reply: CallAnswered, sent_to: str | None = None) -> None:
+        """`sent_to` is the id in the request, which may be neither its own model's nor a stand-in's."""
         self._container = reply.container or self._container
         if reply.usage.prompt_tokens:
             self._measured_tokens, self._unmeasured_bytes = reply.usage.prompt_tokens, 0
             self.unmeasured_media, self.last_measure = Media(), reply
-            self._measured_by = reply.stand_in or self.settings["model"]
+            self._measured_by = model_id = sent_to or reply.stand_in or self.settings["model"]
+            self._last_sent[model_id] = len(self.messages) - 1
 
     def keep(self, reply: CallAnswered) -> None:
         """Add the model's turn as it came, but for empty text blocks, which the API sends and will not take back."""
@@ -124,6 +146,7 @@ class Conversation:
         # Hidden thinking is billed again as input, so bytes would miss it.
         self._measured_tokens += reply.usage.output_tokens or byte_size(content)
         self._output_tokens += reply.usage.output_tokens
+        self._drift_left -= reply.usage.output_tokens
         # A server tool's result at the end is one that the model has yet to read.
         if content and content[-1]["type"].endswith("_tool_result"):
             self._note_unread(content[-1])
@@ -136,6 +159,7 @@ class Conversation:
         fresh = Conversation(self.settings, [*earlier, last | {"content": [*last["content"], *facts]}])
         fresh.opening, fresh.summary, fresh._reentry = self.opening, summary, self._reentry
         fresh.work_starts_at, fresh._container = 1 + len(self._reentry), self._container
+        fresh.repeats_facts = self.repeats_facts
         return fresh
 
     def switch_model(self, model_id: str, effort: Effort | None) -> None:
@@ -152,8 +176,16 @@ class Conversation:
         """The two go on apart."""
         twin = copy(self)
         twin.messages = [*self.messages]
-        twin._encodings, twin.counted = Encodings(twin.messages), {}
+        twin._encodings, twin.counted, twin._last_sent = Encodings(twin.messages), {}, {**self._last_sent}
         return twin
+
+    def upgraded(self, model_id: str, effort: Effort | None) -> "Conversation":
+        """For one turn of a stronger model, which thinks as it usually does. The two share their messages."""
+        sent = copy(self)
+        settings = {key: value for key, value in self.settings.items() if key != "thinking"}
+        sent.settings, sent.counted = _with_model(settings, model_id, effort), {}
+        sent._cached_up_to = self._last_sent.get(model_id)
+        return sent
 
     def for_model(self, model_id: str, model: Model) -> "Conversation":
         """The conversation as it stands, to be sent once to this model. The two share their messages."""
@@ -171,7 +203,9 @@ class Conversation:
 
     def prompt(self) -> dict[str, Any]:
         """The request as `count_tokens` takes it."""
-        return {**self.settings, "messages": self.messages}
+        prompt = {**self.settings, "messages": self.messages}
+        prompt.pop("stop_sequences", None)
+        return prompt
 
     def request(self, max_tokens: int, *, cache_tail: bool) -> dict[str, Any]:
         """`cache_tail` pays to write the conversation to the cache, so that the next turn can read it."""
@@ -186,9 +220,15 @@ class Conversation:
         return [self.earlier_messages - 1] if self.earlier_messages and self.caches_earlier_messages else []
 
     def _turns_to_mark(self) -> list[int]:
-        """The last user turn is written. The one before is marked too, since a read looks back only 20 blocks."""
+        """The last user turn is written. The one before is marked too, since a read looks back only 20 blocks.
+
+        For a model that has sat out some turns, the one before is the last that it was sent.
+        """
         recent = range(max(len(self.messages) - 3, 0), len(self.messages))
-        return [index for index in recent if self.messages[index]["role"] == "user"][-2:]
+        marked = [index for index in recent if self.messages[index]["role"] == "user"][-2:]
+        if (own := self._cached_up_to) is not None and own not in recent and self.messages[own]["role"] == "user":
+            return [own, *marked[-1:]]
+        return marked
 
 
 def _settings_for(settings: dict[str, Any], model_id: str, model: Model) -> dict[str, Any]:
@@ -199,6 +239,8 @@ def _settings_for(settings: dict[str, Any], model_id: str, model: Model) -> dict
 def _with_model(settings: dict[str, Any], model_id: str, effort: Effort | None) -> dict[str, Any]:
     config = settings.get("output_config", {}) | {"effort": effort}
     changed = settings | {"model": model_id, "output_config": {key: value for key, value in config.items() if value}}
+    if "thinking" in settings:  # Each model has its own way to turn it off, or none.
+        changed["thinking"] = thinking_off(model_id, effort)
     return {key: value for key, value in changed.items() if value}
 
 

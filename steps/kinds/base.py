@@ -15,6 +15,7 @@ from tierroute.schemas.limits import Budget, Permissions
 from tierroute.schemas.messages import Block
 from tierroute.schemas.models import Effort, Model
 from tierroute.schemas.spec import Spec
+from tierroute.schemas.upgrade import Upgrade
 from tierroute.steps.costs.ceiling import OutputTokenRange, Spend
 from tierroute.steps.effects import Effects
 from tierroute.steps.hooks import RUN_EVENTS, Hook
@@ -52,6 +53,7 @@ class ModelUse(NamedTuple):
     calls: float | None = 1
     is_guess: bool = False
     votes: int | None = None
+    thinking: bool = True
 
 
 class Reviewer(Protocol):
@@ -165,6 +167,11 @@ class BaseStep(Spec, ABC):
     @property
     def own_stand_ins(self) -> Sequence[str] | None:
         """Those for the first of its models, in place of the router's. An empty list leaves all its models without."""
+        return None
+
+    @property
+    def turn_upgrade(self) -> Upgrade | None:
+        """What gives some turns of its conversation to a stronger model."""
         return None
 
     @property

@@ -11,8 +11,9 @@ from pydantic import Field, InstanceOf, NonNegativeInt, PositiveInt
 from tierroute.schemas.journal import ConversationOpened, MessageAdded, Tally
 from tierroute.schemas.limits import Budget, Permissions
 from tierroute.schemas.messages import Block
-from tierroute.schemas.models import Effort
+from tierroute.schemas.models import Effort, thinking_off
 from tierroute.schemas.spec import repeats
+from tierroute.schemas.upgrade import Upgrade
 from tierroute.steps.conversation.encoding import CACHE_MARKER
 from tierroute.steps.conversation.tags import GO_ON
 from tierroute.steps.costs.ceiling import OutputTokenRange
@@ -23,6 +24,7 @@ from tierroute.steps.loop import briefing
 from tierroute.steps.loop.compaction import Compactor
 from tierroute.steps.loop.transcripts import StepTranscript
 from tierroute.steps.loop.turns import converse
+from tierroute.steps.loop.upgrades import Upgrader
 from tierroute.steps.loop.votes import vote
 from tierroute.steps.outcomes import Done
 from tierroute.steps.outputs.api_schema import UnusableSchema
@@ -37,6 +39,7 @@ from tierroute.steps.values.shapes import Schema
 DEFAULT_MAX_TOKENS = 4096
 DEFAULT_CONTEXT_TOKENS = 100_000
 MAX_VOTES = 25
+_UNSET = (("fallback", None), ("votes", None), ("thinking", True), ("stop_sequences", None), ("upgrade", None))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,8 @@ class ModelStep(BaseStep):
         max_tokens_floor: The floor under `max_tokens`. With less room than this, no call is made.
         max_repairs: How often the model may be asked to mend an invalid output.
         effort: How hard the model thinks, where it has that setting.
+        thinking: Whether the model may think. Not every model lets that be turned off.
+        stop_sequences: Texts at which a reply ends, without them. They need a text output.
         sees: The steps whose outputs it is shown; by default, all. It always sees the message and the replies.
         cache: Whether to mark the prompt, and a conversation that can go on, for the prompt cache.
         votes: Ask this many times at once, and give the majority's answer, with an `agreement` that edges can test.
@@ -70,6 +75,8 @@ class ModelStep(BaseStep):
     cache: bool = True
     fallback: Sequence[str] | None = None
     votes: Annotated[int, Field(ge=1, le=MAX_VOTES)] | None = None
+    thinking: bool = True
+    stop_sequences: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.votes, bool):  # It would be read as 1.
@@ -81,6 +88,13 @@ class ModelStep(BaseStep):
             raise self.fault(f"output: {error}", "output") from None
         if self.votes and (problem := self._why_it_cannot_vote()):
             raise self.fault(f"votes: {problem}", "votes")
+        if self.stop_sequences and (problem := self._why_it_cannot_stop(self.stop_sequences)):
+            raise self.fault(f"stop_sequences: {problem}", "stop_sequences")
+
+    def _why_it_cannot_stop(self, sequences: Sequence[str]) -> str | None:
+        if self.schema_sent is not None:
+            return "they would cut its JSON short, so they need a step whose output is text"
+        return None if all(map(str.strip, sequences)) else "the API takes none that is empty or only white space"
 
     def _why_it_cannot_vote(self) -> str | None:
         if self.model_calls_tools:
@@ -117,7 +131,7 @@ class ModelStep(BaseStep):
     def model_uses(self) -> Sequence[ModelUse]:
         schema = self.schema_sent
         use = ModelUse("model", self.model, self.prompt, schema, self.effort, self.max_tokens, self.room, self.cache)
-        return [use._replace(calls=self.votes or 1, votes=self.votes)]
+        return [use._replace(calls=self.votes or 1, votes=self.votes, thinking=self.thinking)]
 
     @property
     def own_stand_ins(self) -> Sequence[str] | None:
@@ -128,7 +142,7 @@ class ModelStep(BaseStep):
 
     @property
     def varied_options(self) -> Sequence[str]:
-        return ("model", "effort", "max_tokens", "budget", "votes")
+        return ("model", "effort", "max_tokens", "budget", "votes", "thinking")
 
     def with_only_model(self, model: str) -> Self:
         return replace(self, model=model, fallback=None)
@@ -137,8 +151,8 @@ class ModelStep(BaseStep):
         return super().pins() | {"model": self.model} | ({"votes": self.votes} if self.votes else {})
 
     def fingerprint_parts(self) -> list[Any]:
-        """Trials that were recorded before steps had `fallback` and `votes` stay good."""
-        return [part for part in super().fingerprint_parts() if part not in (("fallback", None), ("votes", None))]
+        """Trials that were recorded before steps had these options stay good."""
+        return [part for part in super().fingerprint_parts() if part not in _UNSET]
 
     async def perform(self, effects: Effects) -> Done:
         written, tally = await self._ask_model(effects, self.output_type)
@@ -159,6 +173,8 @@ class ModelStep(BaseStep):
             "system": [*system, text_block(instructions)] if instructions else system,
             "tools": tools,
             "output_config": {key: value for key, value in output_config.items() if value},
+            "thinking": None if self.thinking else thinking_off(self.model, self.effort),
+            "stop_sequences": self.stop_sequences and sendable(list(self.stop_sequences)),
         }
         return {key: value for key, value in settings.items() if value}
 
@@ -171,16 +187,16 @@ class ModelStep(BaseStep):
             else:
                 settings = self.settings(answer, effects.layers, state.header.instructions)
                 # A review runs too seldom to find what it cached the last time.
-                effects.record(
-                    ConversationOpened(settings=settings, caches_history=self.cache and not self.as_reviewer)
-                )
+                caches_history = self.cache and not self.as_reviewer
+                effects.record(ConversationOpened(settings=settings, caches_history=caches_history, repeats_facts=True))
                 parts = self._opening(state)
-            parts += state.facts.notes(since=state.conversations[self.name].facts_seen)
+            parts += state.facts.notes(since=state.conversations[self.name].facts_known())
             effects.record(MessageAdded(turn=0, role="user", parts=parts or [GO_ON]))
         talk = partial(converse, answer=answer, output_range=self.room, max_repairs=self.max_repairs)
         if self.votes:
             return await vote(effects, self.votes, answer, talk)
-        return await talk(StepTranscript(effects), compactor=self._compactor(effects)), None
+        upgrader = Upgrader(effects, self.turn_upgrade, self.toolbox) if self.turn_upgrade else None
+        return await talk(StepTranscript(effects), compactor=self._compactor(effects), upgrader=upgrader), None
 
     def _opening(self, state: RunState) -> list[Block | int]:
         return briefing.opening(state, self.sees)
@@ -221,6 +237,7 @@ class Loop(ModelStep):
         permissions: They can only tighten the router's.
         context_tokens: The size beyond which the conversation is compacted.
         summary_model: Writes a compaction's summary: Haiku, or the step's own model if the data policy bars Haiku.
+        upgrade: Gives the turns that matter most to a stronger model, as in `Upgrade("sonnet", on=["write"])`.
     """
 
     kind = "loop"
@@ -232,6 +249,7 @@ class Loop(ModelStep):
     permissions: Permissions | None = None
     context_tokens: PositiveInt = DEFAULT_CONTEXT_TOKENS
     summary_model: str | None = None
+    upgrade: InstanceOf[Upgrade] | None = None
 
     def __post_init__(self) -> None:
         for index, tool in enumerate(self.tools if isinstance(self.tools, list | tuple) else ()):
@@ -241,6 +259,8 @@ class Loop(ModelStep):
                 name = getattr(tool, "__name__", None) or repr(tool)
                 how = ".as_tool(name, description)" if hasattr(tool, "as_tool") else "@tool(writes=...)"
                 raise self.fault(f"tools: {name} is not a tool; make one with {how}", "tools", index)
+        if isinstance(self.upgrade, str):
+            raise self.fault(f"upgrade: expected an Upgrade, such as Upgrade({self.upgrade!r})", "upgrade")
         super().__post_init__()
         names = [tool.name if isinstance(tool, Tool) else tool.get("name") for tool in self.tools]
         for index, repeated in repeats(names):
@@ -270,8 +290,44 @@ class Loop(ModelStep):
     def caches_conversation(self) -> bool:
         return self.cache
 
+    @cached_property
+    def turn_upgrade(self) -> Upgrade | None:
+        """One that would send the same request again is left out, so that a variant can take any model."""
+        upgrade = self.upgrade
+        is_same = upgrade and (upgrade.model, upgrade.effort, True) == (self.model, self.effort, self.thinking)
+        return None if is_same else upgrade
+
+    @cached_property
+    def model_uses(self) -> Sequence[ModelUse]:
+        [own] = super().model_uses
+        if (upgrade := self.turn_upgrade) is None:
+            return [own]
+        return [own, own._replace(option="upgrade", model=upgrade.model, effort=upgrade.effort, thinking=True)]
+
+    def with_models_found(self, wire_id: Callable[[str], str], load: Callable[[Path | str], LinearModel]) -> Self:
+        upgrade = self.upgrade and replace(self.upgrade, model=wire_id(self.upgrade.model))
+        return replace(self, model=wire_id(self.model), upgrade=upgrade)
+
+    @property
+    def varied_options(self) -> Sequence[str]:
+        return (*super().varied_options, "upgrade", "upgrade.on", "upgrade.effort", "upgrade.stay")
+
+    def with_option(self, option: str, value: Any) -> Self:
+        """A command line has only text: `upgrade` takes a model or `none`, and `upgrade.on` takes `write+stuck`."""
+        name, _, part = option.partition(".")
+        if name != "upgrade":
+            return super().with_option(option, value)
+        if part:
+            if self.upgrade is None:
+                raise self.fault(f"it has no upgrade; set one too, as in {self.name}.upgrade=sonnet", "upgrade")
+            value = value.split("+") if part == "on" and isinstance(value, str) else value
+            return replace(self, upgrade=replace(self.upgrade, **{part: value}))
+        if isinstance(value, str):
+            value = None if value.lower() == "none" else replace(self.upgrade or Upgrade(value), model=value)
+        return replace(self, upgrade=value)
+
     def with_only_model(self, model: str) -> Self:
-        return replace(super().with_only_model(model), summary_model=model)
+        return replace(super().with_only_model(model), summary_model=model, upgrade=None)
 
     def with_tools(self, change: ToolChange) -> Self:
         return replace(self, tools=[change(tool) if isinstance(tool, Tool) else tool for tool in self.tools])
@@ -282,5 +338,5 @@ class Loop(ModelStep):
         return [*own, *served]
 
     def _compactor(self, effects: Effects) -> Compactor:
-        window = effects.model(self.model).context_window
+        window = min(effects.model(use.model).context_window for use in self.model_uses)
         return Compactor(effects, min(self.context_tokens, max(window - self.room.wanted, window // 2)))

@@ -29,6 +29,9 @@ class Transcript(Protocol):
 
     def is_kept(self, turn: int) -> bool: ...
 
+    def is_discarded(self, turn: int) -> bool:
+        """Whether an upgrade has discarded it. That stands, even if the step has lost its upgrade since."""
+
     def require_turn(self) -> None:
         """Raises `StepFailed` if the model may not have another turn for tools."""
 
@@ -63,6 +66,9 @@ class StepTranscript:
     def is_kept(self, turn: int) -> bool:
         return (turn, "assistant") in self._state.visit.messages
 
+    def is_discarded(self, turn: int) -> bool:
+        return turn in self._state.visit.discards
+
     def require_turn(self) -> None:
         for account in self._effects.accounts():
             account.require_turn()
@@ -76,7 +82,7 @@ class StepTranscript:
 
     async def answer_calls(self, turn: int, calls: Sequence[ToolCall]) -> list[ToolFinished]:
         results, conversation = await self._effects.run_tools(turn, calls), self.conversation
-        facts = self._state.facts.notes(since=conversation.facts_seen)
+        facts = self._state.facts.notes(since=conversation.facts_known(sum([len(each.content) for each in results])))
         self.say(turn, *(result.position for result in results), *(facts if facts and conversation.takes_text else ()))
         return results
 
@@ -101,6 +107,9 @@ class SideTranscript:
         return False
 
     def is_kept(self, turn: int) -> bool:
+        return False
+
+    def is_discarded(self, turn: int) -> bool:
         return False
 
     def require_turn(self) -> None:

@@ -9,6 +9,7 @@ from tierroute.steps.conversation.tags import note
 from tierroute.steps.costs.ceiling import OutputTokenRange
 from tierroute.steps.loop.compaction import Compactor
 from tierroute.steps.loop.transcripts import Transcript
+from tierroute.steps.loop.upgrades import Upgrader
 from tierroute.steps.outcomes import StepFailed, WindowFull
 from tierroute.steps.outputs.output_type import InvalidOutput, NotJson, OutputType, Written
 from tierroute.steps.stop_table import Verb, calls_in, verb_for
@@ -25,14 +26,17 @@ async def converse(
     output_range: OutputTokenRange,
     max_repairs: int,
     compactor: Compactor | None = None,
+    upgrader: Upgrader | None = None,
 ) -> Written:
     """Call the model until it gives a valid answer. A turn that is not kept here is discarded."""
-    talk = _LoopState(transcript, output_range, max_repairs, compactor)
+    talk = _LoopState(transcript, output_range, max_repairs, compactor, upgrader)
     turn = 0
     while True:
         turn += 1
         reply = await talk.call_model(turn)
-        if reply and (written := await talk.act_on(turn, reply, answer)):
+        if reply is None or transcript.is_discarded(turn) or (upgrader and upgrader.discards(turn, reply, answer)):
+            continue
+        if written := await talk.act_on(turn, reply, answer):
             return written
 
 
@@ -48,12 +52,18 @@ class _LoopState:
     """The counters of one conversation in one visit. A replay of the visit builds them up again."""
 
     def __init__(
-        self, transcript: Transcript, output_range: OutputTokenRange, max_repairs: int, compactor: Compactor | None
+        self,
+        transcript: Transcript,
+        output_range: OutputTokenRange,
+        max_repairs: int,
+        compactor: Compactor | None,
+        upgrader: Upgrader | None,
     ) -> None:
         self._transcript = transcript
         self._output_range = output_range
         self._max_repairs = max_repairs
         self._compactor = compactor
+        self._upgrader = upgrader
         self._window_is_full = False
         self._has_compacted_for_window = False
         self._repairs = 0
@@ -90,7 +100,10 @@ class _LoopState:
         match verb_for(reply):
             case Verb.RUN_TOOLS:
                 self.keep(turn, reply, uses_tools=True)
-                self._require_progress(await self._transcript.answer_calls(turn, calls_in(reply)))
+                results = await self._transcript.answer_calls(turn, calls := calls_in(reply))
+                self._require_progress(results)
+                if self._upgrader:
+                    self._upgrader.note_results(results, calls, are_new=not self._turns_without_progress)
                 self._has_compacted_for_window = False
             case Verb.FINISH:
                 return self.read_answer(turn, reply, answer)
@@ -158,7 +171,7 @@ class _LoopState:
             self._repairs = min(self._repairs + 1, self._max_repairs)
             return None
         try:
-            return answer.read(texts_of(reply.content))
+            return (self._upgrader and self._upgrader.valid_answer) or answer.read(texts_of(reply.content))
         except InvalidOutput as problem:
             # A local server may have ignored the schema in the request, so prose is answered with it.
             self.ask_for_repair(turn, str(problem), answer.wire if isinstance(problem, NotJson) else None)

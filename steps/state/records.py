@@ -21,6 +21,8 @@ class ModelRequest:
     reserved: journal.CallReserved
     spends: list[Spend]
     outcome: journal.CallAnswered | journal.CallFailed | None = None
+    discard: journal.TurnDiscarded | None = None
+    """Set if its reply was discarded, for a stronger model to take the turn."""
 
     def __post_init__(self) -> None:
         for spend in self.spends:
@@ -82,6 +84,7 @@ class Visit:
     batched_summary: ModelRequest | None = None
     """The latest attempt at a summary in a message batch, until its compaction is recorded."""
     messages: set[tuple[int, str]] = field(default_factory=set)
+    discards: dict[int, journal.TurnDiscarded] = field(default_factory=dict)
     compactions: dict[int, journal.Compacted] = field(default_factory=dict)
     checks: dict[CallKey, journal.ToolChecked] = field(default_factory=dict)
     subagents: dict[CallKey, journal.SubagentStarted] = field(default_factory=dict)

@@ -95,6 +95,8 @@ class RunState:
         self.barred_by: StepError | None = None
         self.edges_taken: Counter[tuple[str, int | None]] = Counter()
         self.conversations: dict[str, Conversation] = {}
+        self.upgraded: dict[str, journal.TurnDiscarded] = {}
+        """The loops whose next turn is their stronger model's, each with the entry that gave it the turn."""
         self.stopped: journal.RunStopped | None = None
         self.pins: dict[str, dict[str, str]] = {}
         self.models = header.models
@@ -329,6 +331,7 @@ class RunState:
     def _on_step_finished(self, entry: journal.StepFinished) -> None:
         self.visit_is_open = False
         self.next_step = entry.to
+        self._end_upgrade(entry.step)
         self.finished.append(entry)
         self.edges_taken[entry.step, entry.edge] += 1
         for state in self.sharing_message if entry.claims else ():
@@ -359,6 +362,7 @@ class RunState:
 
     def _on_conversation_opened(self, entry: journal.ConversationOpened) -> None:
         self.conversations[entry.step] = self.new_conversation(entry.settings, caches_history=entry.caches_history)
+        self.conversations[entry.step].repeats_facts = entry.repeats_facts
         self._forget_evidence_of(entry.step)
 
     def _on_message_added(self, entry: journal.MessageAdded) -> None:
@@ -369,6 +373,8 @@ class RunState:
         if entry.role == "assistant":
             assert self.visit.last_reply is not None
             conversation.keep(self.visit.last_reply)
+            if self.upgraded and self.visit.last_reply.stop_reason == "tool_use":
+                self._end_upgrade(entry.step)
             return
         content = [block for part in entry.parts for block in self._blocks(part)]
         if entry.turn == 0:
@@ -376,13 +382,22 @@ class RunState:
         else:
             conversation.add("user", content)
         if is_note(content[-1], "facts"):
-            conversation.facts_seen = entry.position
+            conversation.saw_facts(content[-1], entry.position)
+
+    def _on_turn_discarded(self, entry: journal.TurnDiscarded) -> None:
+        self.visit.discards[entry.turn] = self.visit.attempts[entry.turn].discard = self.upgraded[entry.step] = entry
+
+    def _end_upgrade(self, step: str) -> None:
+        if step in self.upgraded and not self.upgraded[step].stay:
+            del self.upgraded[step]
 
     def _on_compacted(self, entry: journal.Compacted) -> None:
         self.visit.compactions[entry.turn], self.visit.batched_summary = entry, None
         if entry.failure is None:
             fresh = self.conversations[entry.step].restarted(entry.summary, entry.kept, entry.facts)
             self.conversations[entry.step], fresh.facts_seen = fresh, entry.position
+            if entry.facts:
+                fresh.saw_facts(entry.facts[-1], entry.position)
             self._forget_evidence_of(entry.step)
 
     def _on_call_reserved(self, entry: journal.CallReserved) -> None:
@@ -410,7 +425,7 @@ class RunState:
             state.simulated |= entry.simulated
         if request.is_turn and isinstance(entry, journal.CallAnswered):
             self.visit.last_reply = entry
-            self.conversations[entry.step].measure(entry)
+            self.conversations[entry.step].measure(entry, request.reserved.model)
         elif request.reserved.key and isinstance(entry, journal.CallAnswered) and entry.stop_reason == "refusal":
             self.visit.last_reply = entry  # It ends the step, whose error has its details.
 
@@ -518,6 +533,7 @@ _HANDLERS: dict[type, Callable[[RunState, Any], None]] = {
     journal.StepFinished: RunState._on_step_finished,
     journal.ConversationOpened: RunState._on_conversation_opened,
     journal.MessageAdded: RunState._on_message_added,
+    journal.TurnDiscarded: RunState._on_turn_discarded,
     journal.Compacted: RunState._on_compacted,
     journal.CallReserved: RunState._on_call_reserved,
     journal.CallAnswered: RunState._on_call_ended,

@@ -250,6 +250,11 @@ def tool(
     return decorate
 
 
+def can_write(tool: Tool[..., object]) -> bool:
+    """Itself, or through the tools of a subagent."""
+    return any(each.writes for each in (tool, *tool.inner_tools))
+
+
 def return_hint(fn: Callable[..., Any]) -> Any:
     """A function's return annotation, or `Any` if it has none that can be resolved."""
     try:

@@ -176,3 +176,27 @@ def test_in_the_examples_every_step_can_think_until_the_cut_off_once(flow):
         result = Router(Prompt("p", **options), budget=workflow.budget, client=sim.async_client()).run("It broke.")
         assert len(sim.requests) > 1, result.reason
         assert sim.requests[1].max_tokens >= sim.requests[0].max_tokens >= 4096
+
+
+VAGUE_TOOLS = """
+from tierroute import tool
+
+def made(name, description):
+    return tool(writes=False, name=name, description=description)(lambda: "found")
+
+tools = [made("find", "Look it up."), made("search", " look it\\nup. "), made("guess", " "), made("count", "Count.")]
+"""
+
+
+def test_a_tool_with_no_description_or_with_that_of_another_gets_a_note():
+    Path("vague.py").write_text(VAGUE_TOOLS)
+    assert check(prompt(kind="loop", tools=["tools"]), module="vague.py")["notes"] == [
+        "a has the tool guess, which has no description. Say when to use it.",
+        "a has the same description for find and search. Say when to use which.",
+    ]
+
+
+def test_a_tool_that_no_model_is_shown_needs_no_description():
+    Path("vague.py").write_text(VAGUE_TOOLS)
+    step = prompt(kind="loop", tools=["tools"], permissions={"deny": ["guess", "search"]})
+    assert [note for note in check(step, module="vague.py")["notes"] if "description" in note] == []

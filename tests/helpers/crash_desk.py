@@ -10,7 +10,7 @@ from contextlib import closing
 from decimal import Decimal
 from unittest.mock import patch
 
-from tierroute import Answer, Loop, Permissions, Prompt, Quota, Router, SqliteStore, tool
+from tierroute import Answer, Loop, Permissions, Prompt, Quota, Router, SqliteStore, Upgrade, tool
 from tierroute.router.store import Lease
 from tierroute.schemas.journal import entry_codec
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
@@ -27,11 +27,21 @@ class Desk:
     """One reply reads twice in parallel, and makes an allowed write, one that needs approval and one that is held.
 
     The process kills itself the `nth` time that it passes `moment`. With `outage`, Sonnet goes down after its first
-    reply, and Opus stands in.
+    reply, and Opus stands in. With `upgrade`, Opus takes the turns that write or answer.
     """
 
     def __init__(
-        self, folder, moment=None, nth=1, *, delegates=False, idempotent=False, outage=False, script=(), **options
+        self,
+        folder,
+        moment=None,
+        nth=1,
+        *,
+        delegates=False,
+        idempotent=False,
+        outage=False,
+        upgrade=False,
+        script=(),
+        **options,
     ):
         self.folder, self._fatal = folder, (moment, nth)
         self.moments, self._outage = [], outage
@@ -42,8 +52,9 @@ class Desk:
         if delegates:
             clerk = Router(Loop("work", prompt="Work the claim.", tools=tools), permissions=permissions)
             tools = [clerk.as_tool("clerk", "Works a claim.")]
+        stronger = Upgrade("opus", on=["write", "answer"]) if upgrade else None
         self.router = Router(
-            Loop("resolve", prompt="Resolve the claim.", tools=tools, next="reply"),
+            Loop("resolve", prompt="Resolve the claim.", tools=tools, next="reply", upgrade=stronger),
             Prompt("reply", prompt="Write to the customer."),
             client=self.sim.async_client(),
             store=self.store,

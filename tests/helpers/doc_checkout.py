@@ -32,6 +32,7 @@ SHORTER = {
     "tests/helpers/audit_study.py": "--draws 10",
     "tests/helpers/recommendation_study.py": "--draws 10",
     "tests/helpers/statistics_study.py": "--draws 10",
+    "tests/helpers/upgrade_study.py": "--conversations 3",
 }
 
 
@@ -58,7 +59,7 @@ def environment(command, clone):
 
 def copy_checkout(clone):
     shutil.copytree(ROOT, clone, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
-    for file in PUBLIC_DATA.glob("*.jsonl"):
+    for file in [*PUBLIC_DATA.glob("*.jsonl"), PUBLIC_DATA / "tau2_airline_policy.md"]:
         (clone / file.name).symlink_to(file)
     (clone / "flow.yaml").write_text(FLOW)
     (clone / "rows.csv").write_text("".join(["text\n", *(f"Where is parcel {n}?\n" for n in range(200))]))

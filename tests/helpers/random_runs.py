@@ -24,6 +24,7 @@ from tierroute import (
     Review,
     Router,
     ToolError,
+    Upgrade,
     tool,
 )
 from tierroute.schemas.models import ModelTable
@@ -114,6 +115,7 @@ class RandomRun:
         self.guarded = [name for name in tools if self._chance(0.4)]
         self._permissions = Permissions(allow=[name for name in tools if name not in self.guarded], ask=self.guarded)
         self._draw_fallback(random.Random(f"fallback {seed}"))
+        self._draw_upgrades(random.Random(f"upgrade {seed}"))
 
     def __repr__(self):
         return f"RandomRun({self.seed})"
@@ -193,6 +195,15 @@ class RandomRun:
                 range(start, start + draw.choice([3, 6, 99])),
                 draw.choice(faults),
             )
+
+    def _draw_upgrades(self, draw):
+        for index, step in enumerate(self.steps):
+            if isinstance(step, Loop) and draw.random() < 0.35:
+                on = draw.sample(["write", "answer", "invalid", "stuck"], draw.randint(1, 4))
+                model = draw.choice([other for other in MODELS if other != step.model])
+                thinking = step.model in ("opus", "claude-sonnet-5-6") or draw.random() < 0.7
+                upgrade = Upgrade(model, on=on, stay=draw.random() < 0.3)
+                self.steps[index] = replace(step, upgrade=upgrade, thinking=thinking)
 
     # The model.
 
@@ -299,6 +310,7 @@ class RandomRun:
                 result = await self._outcome(router, router.aresume(RUN_ID, answers=answers))
                 if self._chance(0.3):  # A double click.
                     result = await self._outcome(router, router.aresume(RUN_ID, answers=answers))
+        self.journal = router.export(RUN_ID)["journal"]
         return self
 
     async def _as_deps(self):

@@ -17,7 +17,7 @@ from tierroute.steps.values.shapes import Shape
 
 Data = dict[str, Any]
 
-_BY_TIER = ("name", "model", "next", "budget", "effort", "max_tokens", "sees", "votes")
+_BY_TIER = ("name", "model", "next", "budget", "effort", "thinking", "max_tokens", "sees", "votes")
 _CONDITIONS = ("when", "on", "sample")
 
 
@@ -124,6 +124,8 @@ class WorkflowTemplate:
         step: Data = deepcopy(self.answer) | {"model": model}
         if varied.effort is None:
             step.pop("effort", None)
+        if varied.thinking:
+            step.pop("thinking", None)
         if (step.get("budget") or {}).get("usd") is not None:
             step["budget"]["usd"] = float(varied.limits.usd or 0)
         return step

@@ -106,6 +106,8 @@ def _told(entry: journal.Entry, state: RunState) -> Iterator[Event]:
         case journal.CallAnswered():
             title = f"{state.request_of(entry).model} stopped with {entry.stop_reason}, {dollars(entry.usd)}"
             yield Event("model", step, title, joined_text(entry.content))
+        case journal.TurnDiscarded():
+            yield Event("note", step, f"that turn is discarded on {entry.why}, and {entry.to_model} takes it")
         case journal.ToolFinished():
             result = "held" if entry.held else entry.content
             yield Event("tool", step, entry.call.name, to_json(entry.call.arguments), result, bool(entry.error))

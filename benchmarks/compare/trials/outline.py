@@ -33,6 +33,13 @@ def workflow_outline(setup: Setup) -> str:
         options = [
             [step.effort, step.room, step.max_repairs, step.sees, step.cache] for step in workflow.model_steps.values()
         ]
+        # The release had none of these, so a step that sets one must match no trial of that time.
+        newer = (
+            step
+            for step in workflow.model_steps.values()
+            if step.turn_upgrade or step.stop_sequences or not step.thinking
+        )
+        options += [[step.name] for step in newer]
         rules = [
             [each.mode, each.allow, each.deny, each.ask, each.hold] for step in steps for each in workflow.layers(step)
         ]

@@ -12,16 +12,16 @@ from tierroute.router.workflow.graph import Workflow, branches_of
 from tierroute.router.workflow.subagent import Subagent
 from tierroute.schemas.errors import InputError, WorkflowError
 from tierroute.schemas.limits import Budget
-from tierroute.schemas.models import Model
+from tierroute.schemas.models import Model, thinking_off
 from tierroute.schemas.money import exact_arithmetic
 from tierroute.schemas.spec import exact, suggest
-from tierroute.steps.kinds.base import BaseStep
+from tierroute.steps.kinds.base import BaseStep, ModelUse
 from tierroute.steps.tools.tool import Tool
 
 T = TypeVar("T")
 
 _BUDGET_OPTIONS = ("budget.usd", "budget.tokens", "budget.turns", "budget.seconds")
-_OPTIONS_OF_ALL = ("model", "effort", "max_tokens")
+_OPTIONS_OF_ALL = ("model", "effort", "thinking", "max_tokens")
 
 
 def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
@@ -30,15 +30,16 @@ def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
     A key is `STEP.model`, `STEP.effort`, `STEP.max_tokens`, `STEP.votes`, `STEP.prompt` or `STEP.budget.FIELD`.
     A loop also has `STEP.permissions.mode`, and `STEP.tools`: a list of tools, or of names of its own. Names that
     begin with `-` mean all but those. `budget.FIELD` and `permissions.mode` are the run's.
+    `STEP.thinking` turns that on or off. A loop's `STEP.upgrade` takes an `Upgrade`, a model or `None`, and
+    `STEP.upgrade.FIELD` changes one of its options.
     `*` is every step with a model, those of subagents too, and `*.model` gives a single-model baseline, which
-    has no stand-ins.
+    has no stand-ins and no upgrades.
     A step within a branch goes by its path, as in `extract/read.model` or `checks/guard/sort.effort`.
     Each option of a step of your own can be changed too, as in `vote.votes`.
     A dearer model raises dollar budgets by as much as it is dearer, unless they are given as well.
     """
     workflow = router.workflow
-    # Models first, so that a budget that is given is not scaled, and for all steps before one.
-    for key in sorted(changes, key=lambda key: (not key.endswith(("model", "models")), not key.startswith("*"))):
+    for key in sorted(changes, key=_place_in_order):
         try:
             workflow, _ = _with(workflow, key, changes[key])
         except WorkflowError as error:
@@ -47,6 +48,15 @@ def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
     return router.with_options(
         steps=spec.steps, budget=spec.budget, fallback=spec.fallback, permissions=spec.permissions
     )
+
+
+def _place_in_order(key: str) -> tuple[bool, ...]:
+    """Models come first, so that a budget that is given is not scaled, and those for all steps before one's.
+
+    An upgrade is added before its loop's model is made cheaper, so that a budget that paid for it is not scaled.
+    """
+    is_upgrade = key.endswith(".upgrade")
+    return not (is_upgrade or key.endswith(("model", "models"))), not key.startswith("*"), not is_upgrade
 
 
 def _with(workflow: Workflow, key: str, value: Any) -> tuple[Workflow, Decimal | None]:
@@ -114,11 +124,23 @@ def _step_with(
     uses = [use for use in changed.model_uses if is_baseline or use.option == option]
     if not uses:
         return changed, None
-    if any(use.effort and use.effort not in _row(workflow, use.model).efforts for use in uses):
-        changed = changed.with_option("effort", None)
+    changed = _without_refused_options(workflow, changed, uses)
     pairs = [(old.model, new.model) for old in step.model_uses for new in uses if old.option == new.option]
+    if step.turn_upgrade or changed.turn_upgrade:  # Two models share the budget, which was sized for the dearer.
+        dearest = max((use.model for use in step.model_uses), key=lambda model: _row(workflow, model).prices.output)
+        pairs = [(dearest, new.model) for new in uses]
     rise = max((_rise(_row(workflow, old), _row(workflow, new)) for old, new in pairs), default=Decimal(1))
     return changed.with_option("budget", _scaled(step.limits, rise)), rise
+
+
+def _without_refused_options(workflow: Workflow, step: BaseStep, new_uses: Sequence[ModelUse]) -> BaseStep:
+    for use in new_uses:
+        effort = use.effort if use.effort in _row(workflow, use.model).efforts else None
+        if effort != use.effort:
+            step = step.with_option("upgrade.effort" if use.option == "upgrade" else "effort", None)
+        if not use.thinking and not thinking_off(workflow.table.wire_id(use.model), effort):
+            step = step.with_option("thinking", True)
+    return step
 
 
 def _subagent_with(key: str, value: Any, tool: Tool[..., Any]) -> Tool[..., Any]:

@@ -12,6 +12,8 @@ from tierroute.router.workflow.model_notes import model_notes
 from tierroute.router.workflow.permission_notes import permission_notes
 from tierroute.router.workflow.stand_in_notes import stand_in_notes
 from tierroute.router.workflow.subagent import AgentNode
+from tierroute.router.workflow.tool_notes import tool_notes
+from tierroute.router.workflow.upgrade_notes import upgrade_notes
 from tierroute.schemas.models import AS_OF
 from tierroute.steps.costs.ceiling import dollars
 
@@ -51,7 +53,8 @@ def check(flow: Path, as_json: bool) -> None:
 
 def _notes(root: AgentNode) -> list[str]:
     workflow = root.workflow
-    notes = [*model_notes(root), *stand_in_notes(root), *summary.starved_steps(workflow)]
+    notes = [*model_notes(root), *stand_in_notes(root), *upgrade_notes(root), *tool_notes(root)]
+    notes += summary.starved_steps(workflow)
     for agent in root.agents():
         for name in (name for name, step in agent.workflow.steps.items() if step.server_tools):
             notes.append(

@@ -46,7 +46,9 @@ def _match(form: re.Pattern[str], value: str, option: click.Parameter, wanted: s
     raise InputError(f"{option.opts[0]} needs {wanted}, not {value!r}")
 
 
-def _by_step_option(flag: str, meaning: str, default: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _by_step_option(
+    flag: str, meaning: str, default: int | str
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     text = f"{meaning}  [default: {default}]"
     return click.option(flag, metavar="[STEP=]N", multiple=True, callback=_read_by_step, help=text)
 
@@ -59,6 +61,9 @@ def _by_step_option(flag: str, meaning: str, default: int) -> Callable[[Callable
 @_by_step_option("--tool-turns", "The tool calls in each visit to a loop.", TOOL_TURNS)
 @_by_step_option("--tool-result-tokens", "The length of each tool result.", TOOL_RESULT_TOKENS)
 @_by_step_option("--items", "The length of the list that an `each` step works through.", ITEMS)
+@_by_step_option(
+    "--upgraded-turns", "The turns of a visit that an upgrade discards.", "a write and the answer, if listed"
+)
 @click.option(
     "--share",
     "shares",
@@ -121,6 +126,7 @@ def _assumed(assumed: Assumptions) -> Iterator[tuple[str, str]]:
         "--tool-turns": assumed.tool_turns,
         "--tool-result-tokens": assumed.tool_result_tokens,
         "--items": assumed.items,
+        "--upgraded-turns": assumed.upgraded_turns,
     }
     yield from ((flag, _numbers(by_step)) for flag, by_step in numbers.items() if by_step)
     for step, shares in assumed.shares.items():

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -27,6 +28,7 @@ from tierroute import (
     Prompt,
     Review,
     Router,
+    Upgrade,
     tool,
 )
 from tierroute import forecast as forecast_with_any_encoding
@@ -416,3 +418,48 @@ def test_a_loop_that_compacts_is_forecast_within_its_context(shop):
     compacted, whole = estimate(20_000), estimate(900_000)
     assert compacted.cost_usd < whole.cost_usd
     assert not any("window" in warning for warning in compacted.warnings)
+
+
+@tool(writes=True)
+def order_part(part: str) -> str:
+    """Order a spare part."""
+    return "ordered"
+
+
+def upgraded(upgrade, **guesses):
+    """What each model costs where nothing is read and only replies are paid for, in replies."""
+    free = {"input": 0, "cache_read": 0, "cache_write_5m": 0, "cache_write_1h": 0}
+    table = [Model(id=name, prices=Prices(output=1e4, **free)) for name in ("cheap", "strong")]
+    router = Router(
+        Loop("a", model="cheap", tools=[search, order_part], upgrade=upgrade, budget=Budget(usd=5.5)), model_table=table
+    )
+    return forecast(router, ["Hi"], output_tokens=100, tool_turns=4, **guesses)
+
+
+@pytest.mark.parametrize(
+    ("options", "guess", "replies"),
+    [
+        ({}, None, [5, 1]),
+        ({"on": ["write", "answer"]}, None, [5, 2]),
+        ({"on": "stuck"}, None, [5, 0]),
+        ({"on": "stuck"}, 3, [5, 3]),
+        ({"on": "answer"}, 99, [5, 5]),
+        ({"stay": True}, 2, [3, 3]),
+    ],
+)
+def test_an_upgraded_turn_is_paid_for_on_both_models(options, guess, replies):
+    result = upgraded(Upgrade("strong", **options), upgraded_turns=guess)
+    assert [(step.model, step.cost_usd) for step in result.steps] == list(
+        zip(["cheap", "strong"], replies, strict=True)
+    )
+    assert any("the budget of $5.50 would stop it" in warning for warning in result.warnings) == (sum(replies) > 5)
+
+
+def test_the_stronger_model_writes_the_conversation_to_a_cache_of_its_own():
+    def cost(**options):
+        router = Router(Loop("a", prompt=words(1000), tools=[search], **options))
+        return forecast(router, [words(5000)] * 2, tool_turns=0 if options["model"] == "sonnet" else 1).steps[-1]
+
+    one_call, upgraded_answer = cost(model="sonnet"), cost(model="haiku", upgrade=Upgrade("sonnet", on="answer"))
+    more_tokens = (upgraded_answer.cost_usd - one_call.cost_usd) / 2 * 1_000_000 / Decimal("2.5")
+    assert 600 < more_tokens < 700  # The reply and the tool result of the turn before it.

@@ -8,7 +8,7 @@ from random_chats import RandomChat
 
 pytestmark = pytest.mark.slow
 
-SEEDS = range(120)
+SEEDS = range(130)
 
 
 @pytest.fixture(scope="module")
@@ -58,3 +58,4 @@ def test_the_draws_reach_what_they_are_meant_to(chats):
     assert sum(each.subtype == "success" for each in results) >= 100
     assert sum(bool(each.inherited_writes) for each in results) >= 3
     assert sum(bool(chat.fallback and chat.compactions) for chat in chats) >= 10
+    assert sum(any(line.discarded_calls for line in each.receipt) for each in results) >= 20

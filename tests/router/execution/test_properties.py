@@ -80,10 +80,13 @@ def test_the_receipt_equals_the_bill_apart_from_unconfirmed_attempts(runs):
         assert {charge.step for charge in run.charges} <= {line.step for line in result.receipt}, run
         for line in result.receipt:
             charges = [each for each in run.charges if (each.step, each.model) == (line.step, line.model)]
-            assert line.cost_usd - line.unconfirmed_usd <= billed(charges) <= line.cost_usd, run
-            if not line.unconfirmed_calls:
-                assert (line.cost_usd, line.calls) == (billed(charges), len(charges)), run
-                assert line.usage.total_tokens == sum(charge.tokens for charge in charges), run
+            # A loop's stronger model has a second line if it has also stood in for the loop's own.
+            lines = [each for each in result.receipt if (each.step, each.model) == (line.step, line.model)]
+            cost = sum(each.cost_usd for each in lines)
+            assert cost - sum(each.unconfirmed_usd for each in lines) <= billed(charges) <= cost, run
+            if not any(each.unconfirmed_calls for each in lines):
+                assert (cost, sum(each.calls for each in lines)) == (billed(charges), len(charges)), run
+                assert sum(each.usage.total_tokens for each in lines) == sum(each.tokens for each in charges), run
 
 
 def test_only_a_listed_stand_in_answers_for_a_step_and_the_receipt_says_so(runs):
@@ -92,11 +95,38 @@ def test_only_a_listed_stand_in_answers_for_a_step_and_the_receipt_says_so(runs)
         steps = {step.name: step for step in run.steps}
         for line in run.results[-1].receipt:
             step = steps[line.step]
-            listed = (run.fallback or {}).get(step.model, []) if step.fallback is None else step.fallback
-            if line.model == wire_id(step.model):
-                assert line.in_place_of is None, run
-            else:
-                assert (line.model in map(wire_id, listed), line.in_place_of) == (True, wire_id(step.model)), run
+            fallback = run.fallback or {}
+            listed = {step.model: fallback.get(step.model, []) if step.fallback is None else step.fallback}
+            if upgrade := getattr(step, "upgrade", None):
+                others = [] if step.fallback == [] else fallback.get(upgrade.model, [])
+                listed[upgrade.model] = [other for other in others if other != step.model]
+            allowed = [(wire_id(model), None) for model in listed]
+            allowed += [(wire_id(other), wire_id(model)) for model, others in listed.items() for other in others]
+            assert (line.model, line.in_place_of) in allowed, run
+
+
+def discarded_replies(run):
+    for index, entry in enumerate(run.journal):
+        if entry["kind"] == "turn_discarded":
+            yield next(each for each in reversed(run.journal[:index]) if each["kind"] == "call_answered")
+
+
+def test_a_discarded_turn_is_paid_for_and_is_never_run_or_sent_back(runs):
+    for run in runs:
+        discarded, receipt = list(discarded_replies(run)), run.results[-1].receipt
+        assert sum(line.discarded_calls for line in receipt) == len(discarded), run
+        assert sum(line.discarded_usd for line in receipt) == sum(Decimal(each["usd"]) for each in discarded), run
+        ids = {block["id"] for reply in discarded for block in reply["content"] if block["type"] == "tool_use"}
+        ran = {entry["call"]["id"] for entry in run.journal if "call" in entry}
+        sent = str([request.messages for request in run.sim.requests]) if ids else ""
+        assert [each for each in ids if each in ran or each in sent] == [], run
+
+
+def test_a_loop_that_upgrades_its_writes_makes_none_that_its_own_model_asked_for(runs):
+    for run in runs:
+        own = {step.name: step.model for step in run.steps if "write" in getattr(step.turn_upgrade, "on", ())}
+        for charge in (effect.after for effect in run.effects if effect.tool == "refund" and effect.after.step in own):
+            assert charge.model != ModelTable().wire_id(own[charge.step]), run
 
 
 def test_tools_run_only_for_a_whole_reply_that_stopped_for_them(runs):
@@ -150,6 +180,7 @@ def features(run):
         yield from (error.subtype for error in result.recovered)
         yield from (item.kind for item in getattr(result, "pending", ()))
         yield from (review.verdict for review in result.reviews)
+    yield from (f"upgrade on {entry['why']}" for entry in run.journal if entry["kind"] == "turn_discarded")
     for charge in run.charges:
         yield (charge.message["stop_reason"], "with calls" if charge.calls else "without calls")
     asked_for = [call.get("ticket") for charge in run.charges for name, call in charge.calls if name == "refund"]
@@ -159,6 +190,7 @@ def features(run):
     proposers = [effect.after for effect in run.effects if effect.tool == "refund"]
     flags = {
         "write by a stand-in": any((charge.step, charge.model) in stood_in for charge in proposers),
+        "write after an upgrade": proposers and any(line.discarded_calls for line in run.results[-1].receipt),
         "review by a stand-in": any(review.by_fallback for review in run.results[-1].reviews),
         "stand-in passed over": any("passed over" in getattr(result, "reason", "") for result in run.results),
         "streamed": any(request.stream for request in run.sim.requests),
@@ -182,6 +214,7 @@ def test_the_draws_reach_what_matters(runs):
         *("streamed", "counted tokens", "unconfirmed attempt", "exact receipt", "spent 90% of a budget"),
         *("write asked for again", "approved write", "success after a cancellation"),
         *("write by a stand-in", "review by a stand-in", "stand-in passed over"),
+        *("upgrade on write", "upgrade on answer", "upgrade on invalid", "write after an upgrade"),
         *((reason, calls) for reason in STOP_REASONS for calls in ("with calls", "without calls")),
     ]
     assert [feature for feature in expected if not reached[feature]] == []

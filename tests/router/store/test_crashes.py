@@ -84,6 +84,27 @@ def test_a_worker_killed_while_it_falls_back_loses_nothing_and_repeats_no_write(
             assert desk.router.get(RUN_ID).cost_usd <= options["budget"].usd
 
 
+def test_a_worker_killed_while_it_upgrades_runs_no_discarded_turn_and_buys_no_turn_twice(tmp_path, subtests):
+    whole = Desk(tmp_path / "whole", upgrade=True)
+    undisturbed = whole.see_through()
+    assert [model.split("-")[1] for model in whole.lines("requests")] == ["sonnet", "opus", "sonnet", "opus", "sonnet"]
+
+    for index, moment in enumerate(whole.moments):
+        if moment == "before an append":  # The store is then as it was at the moment before.
+            continue
+        with subtests.test(moment=moment, nth=(nth := whole.moments[: index + 1].count(moment))):
+            crash(folder := tmp_path / f"{moment} {nth}", moment, nth, upgrade=True)
+            check_recovery(desk := Desk(folder, upgrade=True), undisturbed)
+            journal = desk.router.export(RUN_ID)["journal"]
+            kept = [journal[entry["parts"][0]] for entry in journal if entry.get("role") == "assistant"]
+            assert [journal[reply["reservation"]]["model"].split("-")[1] for reply in kept] == [
+                "opus",
+                "opus",
+                "sonnet",
+            ]
+            assert sum(line.discarded_calls for line in desk.router.get(RUN_ID).receipt) == 2
+
+
 def test_the_two_calls_of_a_dead_worker_are_on_the_receipt_once(tmp_path):
     crash(tmp_path, "before settling", 2)
     desk = Desk(tmp_path)

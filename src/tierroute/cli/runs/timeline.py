@@ -12,7 +12,8 @@ from tierroute.schemas.messages import Block
 from tierroute.steps.conversation.tags import is_note
 from tierroute.steps.conversation.tool_content import result_data
 from tierroute.steps.state.run_state import RunState
-from tierroute.steps.values.json_data import as_text, byte_size, to_json
+from tierroute.steps.stop_table import calls_in
+from tierroute.steps.values.json_data import as_text, byte_size, texts_of, to_json
 
 LARGE_RESULT_BYTES = 8_000
 _CONTENT_WIDTH = 160
@@ -166,6 +167,15 @@ def _message_added(entry: journal.MessageAdded, state: RunState) -> Iterator[Lin
             yield Line(
                 "facts", f"shown to the model as part {index} of {len(entry.parts)} of its message", part["text"]
             )
+
+
+@_tell.register
+def _turn_discarded(entry: journal.TurnDiscarded, state: RunState) -> Iterator[Line]:
+    reply = state.visit.attempts[entry.turn].outcome
+    assert isinstance(reply, journal.CallAnswered)
+    said = " ".join([*texts_of(reply.content), *map(call_text, calls_in(reply))])
+    takes = "the rest of the loop" if entry.stay else "the turn"
+    yield Line("upgrade", f"on {entry.why}, {entry.to_model} takes {takes}; discarded", said)
 
 
 @_tell.register

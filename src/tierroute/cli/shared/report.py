@@ -113,7 +113,14 @@ def _awaited(item: Pending) -> str:
 
 
 def _receipt_row(line: ReceiptLine) -> list[str]:
-    unconfirmed = f" ({line.unconfirmed_calls} unconfirmed)" if line.unconfirmed_calls else ""
+    counts = {"unconfirmed": line.unconfirmed_calls, "discarded": line.discarded_calls}
+    of_them = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
     tokens = [f"{line.usage.prompt_tokens:,}", f"{line.cache_hit_rate:.0%}", f"{line.usage.output_tokens:,}"]
     model = f"{line.model} (for {line.in_place_of})" if line.in_place_of else line.model
-    return [line.step, model, f"{line.calls}{unconfirmed}", *tokens, f"${line.cost_usd:.6f}"]
+    return [
+        line.step,
+        model,
+        f"{line.calls} ({of_them})" if of_them else str(line.calls),
+        *tokens,
+        f"${line.cost_usd:.6f}",
+    ]

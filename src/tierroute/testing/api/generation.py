@@ -11,7 +11,7 @@ _USUAL_THINKING_TOKENS = 16
 
 
 def generate(reply: Reply, accepted: Accepted, input_usage: Json) -> Json:
-    content = reply.blocks()
+    content, sequence = _until_stop_sequence(reply.blocks(), accepted.request.body.get("stop_sequences") or [])
     thinks = _thinks(reply, content, accepted)
     needed = _tokens_needed(reply, content, thinks=thinks)
     limit, reason_at_limit = _output_limit(accepted)
@@ -29,11 +29,21 @@ def generate(reply: Reply, accepted: Accepted, input_usage: Json) -> Json:
         "role": "assistant",
         "model": accepted.request.model,
         "content": content,
-        "stop_reason": reason_at_limit if is_cut else reply.stop_reason,
-        "stop_details": None if is_cut else reply.stop_details,
-        "stop_sequence": None,
+        "stop_reason": reason_at_limit if is_cut else "stop_sequence" if sequence else reply.stop_reason,
+        "stop_details": None if is_cut or sequence else reply.stop_details,
+        "stop_sequence": None if is_cut else sequence,
         "usage": usage if reply.usage is None else reply.usage,
     }
+
+
+def _until_stop_sequence(content: list[Json], sequences: list[str]) -> tuple[list[Json], str | None]:
+    """The content before the first sequence that its text completes, and that sequence."""
+    for index, block in enumerate(content if sequences else ()):
+        text = block["text"] if block.get("type") == "text" else ""
+        if ends := {text.index(each) + len(each): each for each in sequences if each in text}:
+            before = text[: min(ends)].removesuffix(sequence := ends[min(ends)])
+            return [*content[:index], *([text_block(before)] if before else [])], sequence
+    return content, None
 
 
 def _thinks(reply: Reply, content: list[Json], accepted: Accepted) -> bool:

@@ -29,6 +29,7 @@ _V5 = replace(_V4_7, thinks_by_default=True, system_messages=True, min_cached_to
 _V5_5 = replace(_V5, thinking_modes=("adaptive",), forced_tool_choice=False, checks_prefix=True)
 _STRICTEST = replace(_V5_5, standard_keywords_only=True)
 _V5_6 = replace(_STRICTEST, max_strict_tools=256, limits_parameters=False)
+_OTHER = replace(_V5_6, thinking_modes=("disabled", "adaptive"))
 
 _TRAITS = {
     "claude-haiku-4-5": _V4_5,
@@ -50,5 +51,8 @@ _TRAITS = {
 
 
 def traits_of(model_id: str) -> Traits:
-    """Any model not listed follows the rules of the 5.6 models, which are the newest."""
-    return _TRAITS.get(model_id, _V5_6)
+    """Any model not listed follows the rules of the 5.6 models, which are the newest.
+
+    Only Claude's own are taken to refuse having their thinking turned off.
+    """
+    return _TRAITS.get(model_id, _V5_6 if "claude-" in model_id else _OTHER)

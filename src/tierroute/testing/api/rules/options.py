@@ -1,4 +1,4 @@
-"""Rules for everything beside the messages: output limit, effort, thinking and tools."""
+"""Rules for everything beside the messages: output limit, effort, thinking, stop sequences and tools."""
 
 import re
 
@@ -17,6 +17,7 @@ def check_options(body: Json, model: Model, traits: Traits) -> None:
     _check_max_tokens(body.get("max_tokens", 0), model)
     _check_effort(effort_of(body), model)
     _check_thinking(body, model, traits)
+    _check_stop_sequences(body.get("stop_sequences") or [])
     _check_tools(body.get("tools", []))
     _check_tool_choice(body, traits)
 
@@ -68,6 +69,14 @@ def _check_thinking(body: Json, model: Model, traits: Traits) -> None:
             raise Rejected("`max_tokens` must be greater than `thinking.budget_tokens`")
         if forces_tool(body):
             raise Rejected("Thinking may not be enabled when tool_choice forces tool use.")
+
+
+def _check_stop_sequences(sequences: list[object]) -> None:
+    for index, sequence in enumerate(sequences):
+        if not isinstance(sequence, str):
+            raise Rejected(f"stop_sequences.{index}: Input should be a valid string")
+        if not sequence.strip():
+            raise Rejected("stop_sequences: each stop sequence must contain non-whitespace")
 
 
 def _check_tools(tools: list[Json]) -> None:
