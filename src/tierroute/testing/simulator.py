@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tierroute.schemas.models import Model, ModelTable
 from tierroute.testing.api.batches import SimulatedBatch
+from tierroute.testing.api.managed.session import SimulatedSession
 from tierroute.testing.api.service import Api
 from tierroute.testing.request import Request
 from tierroute.testing.script import Fault, ScriptItem, as_reply
@@ -25,6 +26,7 @@ class Simulator:
     in seconds per request. `inference_geo` plays a workspace's default region, and `model_table` adds models.
     Without `keep_requests`, `requests`, `counted` and `rejected` stay empty, so that a long batch fits in memory.
     A message batch takes `batch_seconds`. `batch_faults` has, by endpoint, a fault or `None` for each of its calls.
+    `session_faults` is the same for the sessions of Managed Agents, whose model requests take the script's items too.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Simulator:
         keep_requests: bool = True,
         batch_seconds: float = 0.0,
         batch_faults: Mapping[str, Iterable[Fault | None]] | None = None,
+        session_faults: Mapping[str, Iterable[Fault | None]] | None = None,
     ) -> None:
         self._api = Api(
             [item if callable(item) or isinstance(item, Fault) else as_reply(item) for item in script],
@@ -49,6 +52,7 @@ class Simulator:
             keep_requests=keep_requests,
             batch_seconds=batch_seconds,
             batch_faults=batch_faults or {},
+            session_faults=session_faults or {},
         )
 
     def client(self, **sdk_options: Any) -> "anthropic.Anthropic":
@@ -87,6 +91,12 @@ class Simulator:
         self._api.batches.end_due()
         return self._api.batches.accepted
 
+    @property
+    def sessions(self) -> list[SimulatedSession]:
+        """Every session of Managed Agents that was created, oldest first. Deleted ones are among them."""
+        self._api.managed.advance()
+        return list(self._api.managed.sessions.values())
+
     def outage(self, model: str, fault: Fault | None = None) -> AbstractContextManager[None]:
         """Fail each request to this model for the length of a `with` block, by default with 529. The script waits."""
         return self._api.outage(model, fault or Fault.status(529))
@@ -110,6 +120,7 @@ class Simulator:
     def bill(self) -> Decimal:
         """The total so far, in US dollars."""
         self._api.batches.end_due()  # A batch is billed whether or not anyone asks for its results.
+        self._api.managed.advance()
         return self._api.bill
 
     @property

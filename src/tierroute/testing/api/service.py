@@ -15,6 +15,8 @@ from tierroute.testing.api import batches
 from tierroute.testing.api.billing import price
 from tierroute.testing.api.cache import PromptCache
 from tierroute.testing.api.generation import generate
+from tierroute.testing.api.managed import endpoints as managed
+from tierroute.testing.api.managed.session import Played
 from tierroute.testing.api.rules.conversation import ending
 from tierroute.testing.api.validation import Accepted, validate
 from tierroute.testing.placeholders import placeholder
@@ -52,6 +54,7 @@ class Api:
         keep_requests: bool,
         batch_seconds: float,
         batch_faults: Mapping[str, Iterable[Fault | None]],
+        session_faults: Mapping[str, Iterable[Fault | None]],
     ) -> None:
         self.latency = latency
         self.requests: list[Request] = []
@@ -60,6 +63,7 @@ class Api:
         self.bill = Decimal(0)
         self.peak_in_flight = 0
         self.batches = batches.Batches(self._answer_in_batch, batch_seconds, batch_faults)
+        self.managed = managed.ManagedAgents(self, session_faults)
         self._script = deque(script)
         self._respond = respond
         self._outages: list[tuple[str, Fault]] = []
@@ -84,7 +88,9 @@ class Api:
         elif route.endswith("/v1/messages/count_tokens"):
             yield self._count(_parse(content), beta=beta)
         elif batches.PATH in path:
-            yield self._serve_batches(method, path, content, beta=beta)
+            yield self._serve(self.batches, method, path, content, beta=beta)
+        elif managed.PATH.search(path.partition("?")[0]):
+            yield self._serve(self.managed, method, path, content, beta=beta)
         else:
             yield final_error(f"The simulator does not serve {method} {path}", 404)
 
@@ -149,11 +155,36 @@ class Api:
             item = Fault.status(400, message=problem, headers={"x-should-retry": "false"})
         return number, accepted, item
 
-    def _serve_batches(self, method: str, path: str, content: bytes, *, beta: bool) -> WireResponse:
+    def _serve(
+        self, part: batches.Batches | managed.ManagedAgents, method: str, path: str, content: bytes, *, beta: bool
+    ) -> WireResponse:
         try:
-            return self.batches.serve(method, path, content, beta=beta)
+            return part.serve(method, path, content, beta=beta)
         except Rejected as rejection:
             return self._reject(rejection)
+
+    def play(self, body: Json) -> Played:
+        """A request that a hosted session makes, with all the room that its model has."""
+        model = self._models.find(body["model"])
+        request = Request(body | {"max_tokens": model.max_output_tokens if model else 1})
+        try:
+            _, accepted, item = self._accept(request, beta=False, in_batch=False)
+            fault = played if isinstance(played := resolve(item, request), Fault) else None
+            if fault and fault.kind in ("status", "expired"):
+                return Played(None, Decimal(0), fault)
+            reply = played if isinstance(played, Reply) else as_reply(played.reply or placeholder(request))
+            self._charge(message := self._generate(reply, accepted), accepted)
+            return Played(message, price(message, accepted.model), fault)
+        except Rejected as rejection:
+            response = self._reject(rejection)
+        except Exception as error:
+            logger.exception("The simulator's script failed in a session")
+            response = script_failure(error)
+        return Played(None, Decimal(0), Fault("status", code=400, body=json.loads(response.body)))
+
+    def charge(self, usd: Decimal) -> None:
+        with self._lock:
+            self.bill = MONEY.add(self.bill, usd)
 
     def _answer_in_batch(self, request: Request, beta: bool) -> Json:
         """A request in a batch has no connection to lose, so any fault of one is an error of the server."""
@@ -215,8 +246,7 @@ class Api:
         return message
 
     def _charge(self, message: Json, accepted: Accepted) -> None:
-        with self._lock:
-            self.bill = MONEY.add(self.bill, price(message, accepted.model))
+        self.charge(price(message, accepted.model))
 
 
 def _parse(content: bytes) -> Request:

@@ -3,13 +3,14 @@
 import asyncio
 import math
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack
 
 import httpx2
 
 from tierroute.testing.api.service import Api
-from tierroute.testing.wire.responses import WireResponse
+from tierroute.testing.wire.responses import POLL_SECONDS, WireResponse
 
 # A thread cannot be cancelled, and Python waits for it at exit. So a blocked one is let go long before the SDK's
 # ten-minute timeout.
@@ -42,6 +43,9 @@ class _Call:
         if self.response.status is None:
             raise httpx2.RemoteProtocolError("Server disconnected without sending a response.", request=self.request)
         return httpx2.Response(self.response.status, headers=self.response.headers, stream=stream)
+
+    def more(self) -> bytes | None:
+        return self.response.more() if self.response.more and not self.is_over else None
 
     def timed_out(self) -> httpx2.ReadTimeout:
         return httpx2.ReadTimeout("The simulated read timed out.", request=self.request)
@@ -100,6 +104,9 @@ class _SyncBody(httpx2.SyncByteStream):
 
     def __iter__(self) -> Iterator[bytes]:
         yield self._call.response.body
+        while (chunk := self._call.more()) is not None:
+            yield chunk
+            time.sleep(0 if chunk else POLL_SECONDS)
         if self._call.response.ending == "hang":
             self._hang(self._call)
             raise self._call.timed_out()
@@ -136,6 +143,9 @@ class _AsyncBody(httpx2.AsyncByteStream):
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         yield self._call.response.body
+        while (chunk := self._call.more()) is not None:
+            yield chunk
+            await asyncio.sleep(0 if chunk else POLL_SECONDS)
         if self._call.response.ending == "hang":
             try:
                 await asyncio.sleep(self._call.patience)

@@ -1,15 +1,16 @@
 """The simulator behind a real socket, for other processes and for the SDK's own transport."""
 
+import select
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
 from tierroute.testing.api.service import Api
-from tierroute.testing.wire.responses import WireResponse, script_failure
+from tierroute.testing.wire.responses import POLL_SECONDS, WireResponse, script_failure
 
 _STOP_POLL_SECONDS = 0.01
 
@@ -78,6 +79,8 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 self.close_connection = True
             self._send(response)
+            if response.more:
+                self._keep_sending(response.more)
             if response.ending in ("hang", "timeout"):
                 self.rfile.read()  # Returns when either side closes the connection.
 
@@ -101,10 +104,18 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         if response.is_stream:
             self.send_header("transfer-encoding", "chunked")
-            last_chunk = b"0\r\n\r\n" if response.ending == "complete" else b""
+            last_chunk = b"0\r\n\r\n" if response.ending == "complete" and not response.more else b""
             body = b"%x\r\n%b\r\n%b" % (len(response.body), response.body, last_chunk)
         else:
             self.send_header("content-length", str(len(response.body)))
             body = response.body
         self.end_headers()
         self.wfile.write(body)
+
+    def _keep_sending(self, more: Callable[[], bytes | None]) -> None:
+        """Until the stream ends, or the client leaves, which makes its socket readable."""
+        self.close_connection = True
+        while not select.select([self.connection], [], [], POLL_SECONDS)[0] and (chunk := more()) is not None:
+            if chunk:
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        self.wfile.write(b"0\r\n\r\n")

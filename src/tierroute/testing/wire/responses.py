@@ -1,7 +1,7 @@
 """What goes back over the wire, described so that any transport can play it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +10,8 @@ from tierroute.testing.wire.errors import error_body, error_type
 from tierroute.testing.wire.events import encode
 
 Ending = Literal["complete", "disconnect", "timeout", "hang"]
+POLL_SECONDS = 0.005
+"""How often a transport asks an open stream for more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +23,15 @@ class WireResponse:
     headers: Mapping[str, str] = field(default_factory=dict)
     body: bytes = b""
     ending: Ending = "complete"
+    more: Callable[[], bytes | None] | None = None
+    """For a stream that stays open: what has come since it was last asked, or `None` at its end."""
 
     @property
     def is_stream(self) -> bool:
         return self.headers.get("content-type") == "text/event-stream"
 
 
-def json_response(body: Json) -> WireResponse:
+def json_response(body: Json | None) -> WireResponse:
     return WireResponse(status=200, headers=_headers("application/json"), body=json.dumps(body).encode())
 
 
