@@ -9,6 +9,7 @@ from typing import Any
 
 from tierroute.router.backend.protocol import Body
 from tierroute.schemas import journal
+from tierroute.schemas.limits import DataPolicy
 from tierroute.schemas.messages import Block
 from tierroute.steps.values.json_data import THINKING_TYPES, digest, joined_text, text_block
 
@@ -17,13 +18,17 @@ FINISHED = ("end_turn", "tool_use", "stop_sequence")
 
 @dataclass(frozen=True)
 class RecordedCall:
-    """One request and its reply. `model` is the id of the model that answered, as it was sent."""
+    """One request and its reply. `model` is the id of the model that answered, as it was sent.
+
+    `policy` is the data policy of the client that made it, with models by their ids.
+    """
 
     run_id: str
     tenant: str | None
     model: str
     request: Body
     reply: Body
+    policy: DataPolicy | None = None
 
     @classmethod
     def of(cls, entries: Sequence[journal.Entry]) -> "RecordedCall | None":
@@ -31,8 +36,10 @@ class RecordedCall:
         last: dict[str, Any] = {entry.kind: entry for entry in entries}
         if not {"conversation_opened", "call_reserved", "step_finished"} <= last.keys():
             return None
-        header, request = last["run_started"], last["conversation_opened"].settings
-        return cls(header.run_id, header.tenant, last["call_reserved"].model, request, last["step_finished"].output)
+        header, request = last["run_started"], dict(last["conversation_opened"].settings)
+        policy = DataPolicy(**given) if (given := request.pop("data_policy", None)) else None
+        model, reply = last["call_reserved"].model, last["step_finished"].output
+        return cls(header.run_id, header.tenant, model, request, reply, policy)
 
     @property
     def is_finished(self) -> bool:

@@ -82,13 +82,19 @@ class Call:
         self._ledger.ends_with_a_reply = False
 
     def _begin(self) -> None:
-        request, ledger = self.request, self._ledger
+        ledger = self._ledger
         try:
-            ledger.begin(recorded_request(request.json, request.headers) if ledger.records else None)  # type: ignore[arg-type]
+            ledger.begin(self._to_record() if ledger.records else None)
         except Exception as error:
             if ledger.has_ceiling:
                 raise _unkept(error) from None
             logger.warning("a call could not be recorded", exc_info=True)
+
+    def _to_record(self) -> Body:
+        """With the data policy, which binds whoever sends the request again."""
+        setup, request = self.setup, recorded_request(self.request.json, self.request.headers)  # type: ignore[arg-type]
+        policy = {"models": setup.allowed or None, "region": setup.region}
+        return request | {"data_policy": policy} if setup.has_policy else request
 
     def _within_policy(self, body: Body) -> Body:
         setup = self.setup

@@ -23,6 +23,7 @@ _SUMMARIES = {
     "learn": "Train a local classifier, for a tier below Haiku.",
     "paths": "Say how chain-like a loop is, from the tools that it called.",
     "probe": "Check, for a few cents, that the API behaves as tierroute assumes.",
+    "replay": "Say which recorded call sites could move to a cheaper model.",
     "run": "Route one message, or each row of a table.",
     "runs": "See, answer, resume and remove stored runs.",
     "threshold": "Find a threshold on a score, with a guarantee.",

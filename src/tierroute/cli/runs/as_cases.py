@@ -14,6 +14,7 @@ from tierroute.benchmarks.cases.from_runs import NO_SUCH_OUTPUT, Labels, Line, U
 from tierroute.benchmarks.cases.provenance import caveats_for
 from tierroute.benchmarks.cases.recorded_calls import Conversations, RecordedCall
 from tierroute.benchmarks.cases.sampling import RunSample
+from tierroute.benchmarks.cases.server_threads import BROKEN_THREAD, ServerThreads, previous_reply
 from tierroute.benchmarks.cases.warnings import some_of
 from tierroute.cli.shared.backend import is_simulated
 from tierroute.cli.shared.output_files import require_writable
@@ -104,7 +105,7 @@ class _Export:
     def __init__(self, archive: Archive, flags: CaseFlags) -> None:
         self._archive, self._flags = archive, flags
         self._labels = Labels(step=flags.step, fields=flags.field, reviewed=flags.reviewed)
-        self._conversations = Conversations()
+        self._conversations, self._threads = Conversations(), ServerThreads(archive)
         self._steps: set[str] = set()
         self._names: set[str] = set()
         self._caveats: Counter[str] = Counter()
@@ -137,7 +138,9 @@ class _Export:
         for info in infos:
             with suppress(UnknownRunError):
                 if info.kind == "call" and (call := RecordedCall.of(self._archive.journal(info.run_id))):
-                    self._conversations.add(call)
+                    self._threads.add(call)
+                    if not previous_reply(call):
+                        self._conversations.add(call)
 
     def _usable(self, infos: Iterable[RunInfo]) -> Iterator[tuple[RunInfo, Line]]:
         for info in infos:
@@ -173,6 +176,8 @@ class _Export:
             return line_of_run(state, self._labels, is_simulated=simulated)
         if (call := RecordedCall.of(state.entries)) is None:
             raise Unusable("a call that failed, or was made without record=True")
+        if (call := self._threads.whole(call)) is None:
+            raise Unusable(BROKEN_THREAD)
         return line_of_call(call, self._labels, group=self._conversations.of(call), is_simulated=simulated)
 
     def _why_none(self) -> str:

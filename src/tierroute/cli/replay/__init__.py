@@ -1,0 +1,1 @@
+"""`tierroute replay`: its flags, and its report."""
