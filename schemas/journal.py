@@ -528,6 +528,17 @@ class WritesInherited(_Stamped):
 
 
 @dataclass(kw_only=True)
+class RuntimeNoted(_Stamped):
+    """What an outside runtime needs to take its visit up again, such as a session's id. The latest by `name` stands."""
+
+    kind: Literal["runtime_noted"] = "runtime_noted"
+    name: str
+    data: Any = None
+    uses_tools: bool = False
+    """Whether it stands for a turn that counts against the budgets."""
+
+
+@dataclass(kw_only=True)
 class MessageQueued(_Stamped):
     """In a chat's own record, a message takes its place. If it begins a run, that has this id."""
 
@@ -565,6 +576,7 @@ Entry: TypeAlias = (
     | WriteStarted
     | ToolFinished
     | ReleaseStarted
+    | RuntimeNoted
     | WorkerLost
     | Forked
     | WritesInherited

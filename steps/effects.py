@@ -14,6 +14,7 @@ from tierroute.steps.conversation.history import Conversation
 from tierroute.steps.costs.ceiling import Account, OutputTokenRange
 from tierroute.steps.hooks import HookEvent
 from tierroute.steps.outcomes import Output, StepFailed
+from tierroute.steps.outputs.output_type import Written
 from tierroute.steps.permissions.verdicts import Layers
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.user_context import Context
@@ -73,6 +74,9 @@ class Effects(Protocol):
 
     async def run_branches(self, calls: Sequence[BranchCall], concurrency: int, *, collects_errors: bool) -> Output:
         """Their outputs as one. Raises `StepFailed`, or `Pause` once each has finished or waits."""
+
+    async def run_in_runtime(self) -> Written:
+        """Hand the visit to the open step's outside runtime, for its valid answer. Raises `StepFailed` or `Pause`."""
 
     async def run_function(self, fn: Callable[..., Any], argument: Any) -> Any: ...
 

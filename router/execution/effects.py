@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from tierroute.router.backend.errors import ApiFailure
 from tierroute.router.execution.branch_calls import BranchCalls
 from tierroute.router.execution.model_calls import call_for_summary, call_for_turn
+from tierroute.router.execution.runtime_visits import RuntimeVisit
 from tierroute.router.execution.subagent_calls import Walk
 from tierroute.router.execution.supervisor import Supervisor
 from tierroute.router.execution.tool_calls import Delegate, ToolCalls
@@ -26,6 +27,7 @@ from tierroute.steps.effects import BranchCall
 from tierroute.steps.hooks import HookEvent
 from tierroute.steps.loop.summaries import summary_settings
 from tierroute.steps.outcomes import Output, StepFailed
+from tierroute.steps.outputs.output_type import Written
 from tierroute.steps.permissions.verdicts import Layers
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.user_context import Context
@@ -94,6 +96,9 @@ class StepEffects:
 
     async def run_branches(self, calls: Sequence[BranchCall], concurrency: int, *, collects_errors: bool) -> Output:
         return await BranchCalls(self._walk, self._scope, calls, collects_errors=collects_errors).run(concurrency)
+
+    async def run_in_runtime(self) -> Written:
+        return await RuntimeVisit(self._scope, self, self._delegate).run()
 
     async def run_function(self, fn: Callable[..., Any], argument: Any) -> Any:
         account = self._budgets.first_to_expire()

@@ -15,6 +15,8 @@ from tierroute.router.threads import call_user_code, within
 from tierroute.schemas.errors import ToolError, describe
 from tierroute.schemas.journal import ToolFinished
 from tierroute.schemas.results import ToolCall
+from tierroute.steps.outcomes import Halt, Pause, StepFailed
+from tierroute.steps.tools.builtin import Builtin, BuiltinFailed
 from tierroute.steps.tools.tool import DEPS, IDEMPOTENCY_KEY, Tool
 from tierroute.steps.values.conversion import MAX_LAZY_ITEMS, to_data, to_data_with_gaps
 from tierroute.steps.values.json_data import sendable
@@ -60,7 +62,11 @@ class Invocation:
             return await self.result.failed(error, no_effect=not is_second_try)
         except Declined as error:
             return await self.result.failed(ToolError(describe(error)), no_effect=False)
+        except BuiltinFailed as error:
+            return await self.result.failed(ToolError(str(error)), no_effect=False)
         except Exception as error:
+            if isinstance(tool, Builtin) and isinstance(error, Pause | StepFailed | Halt):
+                raise
             logger.warning("tool %s raised in run %s", tool.name, scope.state.header.run_id, exc_info=True)
             if tool.writes and _was_cut_short(error):
                 raise TimeoutError from error

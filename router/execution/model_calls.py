@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Sequence
 from functools import partial
 
 from tierroute.router.execution.batched_calls import defer
+from tierroute.router.meter.ledger import Ledger
 from tierroute.router.meter.meter import ModelCall
 from tierroute.router.meter.reservations import require_within
 from tierroute.router.run.budgets import Budgets, budget_given_after
@@ -52,11 +53,17 @@ async def call_for_history(scope: AgentScope, request: Conversation, output: Out
     return await _summary(scope, request, output, _HistoryLedger(scope, 0, for_summary=True))
 
 
+def side_ledger(scope: AgentScope, key: str) -> Ledger:
+    """For a request that an outside runtime makes itself."""
+    return _JournalLedger(scope, 0, key=key)
+
+
 class SideCalls:
     """The calls that one visit makes outside a conversation of its own. Any number can be open at once."""
 
-    def __init__(self, scope: AgentScope) -> None:
+    def __init__(self, scope: AgentScope, *, cache_tail: bool = False) -> None:
         self._scope = scope
+        self._cache_tail = cache_tail
         self._running: set[asyncio.Task[CallAnswered]] = set()
         self._has_ended = False
         self._stopped_by: StepFailed | Halt | None = None
@@ -92,8 +99,11 @@ class SideCalls:
         self.require_open()
         scope, ledger = self._scope, _SideLedger(self._scope, key, self)
         try:
-            reply = _replayed(scope, earlier := scope.state.visit.side_calls.get(key), request, ledger)
-            return reply or await _made(scope, _call(scope, request, output), ledger, earlier)
+            if reply := _replayed(scope, earlier := scope.state.visit.side_calls.get(key), request, ledger):
+                return reply
+            call = _call(scope, request, output)
+            call.cache_tail = self._cache_tail
+            return await _made(scope, call, ledger, earlier)
         except (StepFailed, Halt) as stop:
             if isinstance(stop, Halt) or stop.bars_models:
                 self._stopped_by = self._stopped_by or stop

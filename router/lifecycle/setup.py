@@ -8,11 +8,13 @@ from typing import Any
 
 from tierroute.router.backend.protocol import RouterBackend
 from tierroute.router.meter.retries.throttle import Throttles
+from tierroute.router.runtimes.host import runtime_of
 from tierroute.router.store import Store
 from tierroute.router.workflow.graph import Workflow
 from tierroute.router.workflow.subagent import AgentNode
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.limits import Quota
+from tierroute.steps.kinds.runtime import RuntimeStep
 
 _SIMULATED_QUOTA = " (simulated)"
 
@@ -49,6 +51,11 @@ class Setup:
         """The workflow, and then its subagents at any depth."""
         return list(AgentNode([self.workflow], self.backend).agents())
 
+    @cached_property
+    def runtime_steps(self) -> list[tuple[AgentNode, RuntimeStep]]:
+        steps = ((agent, step) for agent in self.agents for step in agent.workflow.steps.values())
+        return [(agent, step) for agent, step in steps if isinstance(step, RuntimeStep)]
+
     @property
     def subagent_with_own_client(self) -> str | None:
         """The first whose requests would get past a client that is put in the router's place."""
@@ -64,6 +71,11 @@ class Setup:
         for agent in self.agents:
             if agent.workflow.model_uses:
                 await agent.backend.open()
+        await self.prepare_runtimes()
+
+    async def prepare_runtimes(self) -> None:
+        for agent, step in self.runtime_steps:
+            await runtime_of(step).prepare(step, agent.backend)
 
 
 def require_valid(lease_seconds: object, retries: object) -> None:

@@ -15,6 +15,11 @@ def endpoints_for(setup: Setup) -> BatchEndpoints:
             raise WorkflowError(f"batch_api: {problem}", option=("data_policy", "zero_retention"))
     if subagent := setup.subagent_with_own_client:
         raise WorkflowError(f"batch_api: the subagent {subagent} has a client of its own; give it none")
+    for agent, step in setup.runtime_steps:
+        problem = (
+            f"the step {agent.prefix}{step.name} runs in an outside runtime, which cannot wait for a message batch"
+        )
+        raise WorkflowError(f"batch_api: {problem}; use a Loop, or leave batch_api off")
     return BatchEndpoints(setup.backend)
 
 

@@ -13,6 +13,7 @@ from tierroute.steps.hooks import Hook
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.permissions.formats import formats_of
 from tierroute.steps.permissions.rules import ORDERINGS, BadRule, Condition, parse_rule
+from tierroute.steps.tools.builtin import Builtin
 from tierroute.steps.tools.tool import Tool
 from tierroute.steps.values.json_data import as_text
 from tierroute.steps.values.shapes import Shape
@@ -75,6 +76,8 @@ def _check_rule(text: str, kind: str, tools: Tools, served: Sequence[str], nobod
         raise BadRule(f"{nobody} tool {rule.tool!r}; {suggest(rule.tool, known)}")
     if kind == "hold" and not any(tool.writes for tool in named):
         raise BadRule(f"{text}: only a write can be held, and {rule.tool} does not write")
+    if kind == "hold" and (builtin := next((t for t in named if isinstance(t, Builtin) and t.writes), None)):
+        raise BadRule(f"{text}: {builtin.name} is a built-in tool, which cannot run after its step; use `ask`")
     arguments = Shape.union(tool.takes for tool in named)
     for condition in rule.conditions:
         if problem := _condition_problem(condition, arguments, restricts=kind != "allow"):

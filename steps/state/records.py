@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import Any
 
 from tierroute.schemas import journal
 from tierroute.schemas.limits import Budget
@@ -90,6 +91,7 @@ class Visit:
     subagents: dict[CallKey, journal.SubagentStarted] = field(default_factory=dict)
     tool_results: dict[CallKey, journal.ToolFinished] = field(default_factory=dict)
     writes: dict[CallKey, WriteRecord] = field(default_factory=dict)
+    runtime_notes: dict[str, Any] = field(default_factory=dict)
     branch_bytes: int = 0
     """The size of its branches' outputs so far, which a review after it would read."""
     branch_budgets: dict[str, list[tuple[str, Budget]]] = field(default_factory=dict)

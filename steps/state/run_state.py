@@ -429,6 +429,11 @@ class RunState:
         elif request.reserved.key and isinstance(entry, journal.CallAnswered) and entry.stop_reason == "refusal":
             self.visit.last_reply = entry  # It ends the step, whose error has its details.
 
+    def _on_runtime_noted(self, entry: journal.RuntimeNoted) -> None:
+        self.visit.runtime_notes[entry.name] = entry.data
+        if entry.uses_tools:
+            self._charge_turn()
+
     def _on_hook_ran(self, entry: journal.HookRan) -> None:
         if entry.event == "UserPromptSubmit":
             self.prompt_checks.setdefault(entry.call_id, {})[entry.hook] = entry
@@ -538,6 +543,7 @@ _HANDLERS: dict[type, Callable[[RunState, Any], None]] = {
     journal.CallReserved: RunState._on_call_reserved,
     journal.CallAnswered: RunState._on_call_ended,
     journal.CallFailed: RunState._on_call_ended,
+    journal.RuntimeNoted: RunState._on_runtime_noted,
     journal.HookRan: RunState._on_hook_ran,
     journal.ToolChecked: RunState._on_tool_checked,
     journal.SubagentStarted: RunState._on_subagent_started,

@@ -1,0 +1,1 @@
+"""Runtimes outside this process that a step can hand its visit to."""
