@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from support import Shop, skip_outside_ci
 
+pytest_plugins = ["own_network"]
+
 RECORDINGS = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 

@@ -112,6 +112,8 @@ async def acompare(
     with opened(given.record, given.replay) as recording:
         spending = Spending(given.max_usd, recording)
         waves = _waves(entrants, scored.judging, spending, given) if given.batch_api else None
+        for design in entrants:
+            await design.prepare()
         if scored.judging and not recording.replays:
             await scored.judging.open()
         runner = Runner(entrants, scored.cases, given.repeats, spending, scored.scorer, scored.judging)

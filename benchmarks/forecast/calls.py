@@ -12,6 +12,7 @@ from tierroute.schemas.models import price_multiplier
 from tierroute.steps.conversation.tags import note
 from tierroute.steps.costs.pricing import MILLION
 from tierroute.steps.kinds.base import BaseStep, ModelUse
+from tierroute.steps.kinds.runtime import RuntimeStep
 from tierroute.steps.loop.summaries import summary_tokens
 
 
@@ -41,6 +42,8 @@ class StepCalls:
         tools = step.tool_definitions(workflow.layers(step))
         self.has_server_tools = any("type" in tool for tool in tools)
         self.prefix = prefix_tokens(counter, self.model, system=use.prompt or "", tools=tools, schema=use.schema)
+        if isinstance(step, RuntimeStep):
+            self.prefix += in_claude_tokens(step.added_prompt_tokens(workflow.layers(step)), self.model)
         self.marks_prefix = use.cache and bool(tools or (use.prompt or "").strip())
         self._marks_conversation = step.name in workflow.cached_steps
         self._note = in_claude_tokens(counter.text(note("output", "", step=step.name)["text"]), self.model)

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 from tierroute.router.lifecycle.forks import inherit, relatives
 from tierroute.router.run.journal import fold, info_of, is_as_listed
+from tierroute.router.runtimes.agent_sdk.workspace import remove_workspaces
 from tierroute.router.store import Lease, Store, busy
 from tierroute.schemas.errors import RunBusyError, StoreError
 from tierroute.schemas.journal import PastWrite
@@ -35,6 +36,7 @@ def delete_due(store: Store, run_id: str, is_due: Callable[[RunState], bool]) ->
         if not any(known_writes(state := fold(entries))):
             if is_gone := is_due(state):
                 _require_no_call_in_batch(state)
+                remove_workspaces(state)
                 store.delete(lease)
             return int(is_gone), [run_id]
     # No run of a line can write without the lease on its first.
@@ -62,6 +64,7 @@ def _delete_from(store: Store, line: list[RunState], is_due: Callable[[RunState]
             _hand_over(store, lease, heir, writes)
     for each in due:
         with _unchanged(store, each, first) as lease:
+            remove_workspaces(each)
             store.delete(lease)
     return len(due)
 

@@ -27,6 +27,7 @@ from tierroute.schemas.models import Model, Prices
 from tierroute.schemas.spec import suggest
 from tierroute.schemas.upgrade import Upgrade
 from tierroute.steps.hooks import Hook
+from tierroute.steps.kinds.agent_sdk import AgentSdk
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.kinds.branching import Each, Parallel
 from tierroute.steps.kinds.learned import Learned
@@ -39,7 +40,7 @@ from tierroute.steps.tools.tool import Tool
 T = TypeVar("T")
 
 KINDS: dict[str, type[BaseStep]] = {
-    kind.kind: kind for kind in (Classify, Loop, Review, Prompt, Call, Function, Ask, Learned, Parallel, Each)
+    kind.kind: kind for kind in (Classify, Loop, Review, Prompt, Call, Function, Ask, Learned, Parallel, Each, AgentSdk)
 }
 _ROUTER_OPTIONS = (
     "name",
@@ -103,6 +104,8 @@ class WorkflowFile(Generic[RouterT]):
             "over": _with_references,
             "branches": self._branches,
             "run": self._branch,
+            "files": self._folder,
+            "workspaces": self._path,
             **dict.fromkeys(("fn", "make_deps", "can_use_tool"), self._named),
         }
         with self._located():
@@ -197,6 +200,11 @@ class WorkflowFile(Generic[RouterT]):
 
     def _path(self, data: Any, _: OptionPath) -> Path:
         return self._beside(data).absolute()
+
+    def _folder(self, data: Any, at: OptionPath) -> Path:
+        if not (path := self._path(data, at)).is_dir():
+            raise WorkflowError(f"{at[-1]}: {path} is no folder", option=at)
+        return path
 
     def _spec_reader(self, spec: type[Any]) -> Reader:
         return lambda data, at: self._spec(spec, data, at)

@@ -13,6 +13,7 @@ from tierroute.schemas.models import limits_schemas, thinking_off
 from tierroute.schemas.spec import repeats, suggest
 from tierroute.steps.edges.references import ITEM
 from tierroute.steps.edges.routing import ORDERINGS, Condition, Route
+from tierroute.steps.kinds.agent_sdk import AgentSdk
 from tierroute.steps.kinds.base import BaseStep, ModelUse
 from tierroute.steps.kinds.linear_model import LinearModel
 from tierroute.steps.outputs.api_schema import over_limits
@@ -52,6 +53,16 @@ def _faults(workflow: Workflow) -> Faults:
     yield from _quota_faults(workflow)
     yield from _namesake_faults(workflow)
     yield from _sandbox_faults(workflow)
+    yield from _workspace_faults(workflow)
+
+
+def _workspace_faults(workflow: Workflow) -> Faults:
+    steps = [step for step in workflow.steps.values() if isinstance(step, AgentSdk) and step.uses_files]
+    for option in ("files", "workspaces"):
+        for step in (step for step in steps if str(getattr(step, option)) != str(getattr(steps[0], option))):
+            yield step.fault(
+                f"{option}: it shares a working directory with {steps[0].name}; give both the same", option
+            )
 
 
 def _sandbox_faults(workflow: Workflow) -> Faults:

@@ -178,14 +178,20 @@ class ModelStep(BaseStep):
         }
         return {key: value for key, value in settings.items() if value}
 
-    async def _ask_model(self, effects: Effects, answer: OutputType) -> tuple[Written, Tally | None]:
+    async def _ask_model(
+        self,
+        effects: Effects,
+        answer: OutputType,
+        transcript: StepTranscript | None = None,
+        amend: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    ) -> tuple[Written, Tally | None]:
         state = effects.state
         if (0, "user") not in state.visit.messages:
             conversation = state.conversations.get(self.name)
             if self.continues_conversation and conversation and not conversation.has_open_turn:
                 parts = briefing.update(state, self.sees)
             else:
-                settings = self.settings(answer, effects.layers, state.header.instructions)
+                settings = amend(self.settings(answer, effects.layers, state.header.instructions))
                 # A review runs too seldom to find what it cached the last time.
                 caches_history = self.cache and not self.as_reviewer
                 effects.record(ConversationOpened(settings=settings, caches_history=caches_history, repeats_facts=True))
@@ -196,7 +202,8 @@ class ModelStep(BaseStep):
         if self.votes:
             return await vote(effects, self.votes, answer, talk)
         upgrader = Upgrader(effects, self.turn_upgrade, self.toolbox) if self.turn_upgrade else None
-        return await talk(StepTranscript(effects), compactor=self._compactor(effects), upgrader=upgrader), None
+        transcript = transcript or StepTranscript(effects)
+        return await talk(transcript, compactor=self._compactor(effects), upgrader=upgrader), None
 
     def _opening(self, state: RunState) -> list[Block | int]:
         return briefing.opening(state, self.sees)

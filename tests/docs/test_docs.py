@@ -27,7 +27,7 @@ from tierroute.testing import Simulator
 
 pytest_plugins = ["server_fixtures"]
 
-PROGRAMS = ("curl", "jq", "sqlite3", "temporal")
+PROGRAMS = ("bwrap", "curl", "jq", "sqlite3", "temporal")
 POSTGRES_URL = r"postgresql://[^\s']+"
 TIKTOKEN_URL = b"https://openaipublic.blob.core.windows.net/encodings/cl100k_base.tiktoken"
 
@@ -117,8 +117,13 @@ def own_servers(page, request, monkeypatch):
     return own
 
 
+def with_marks(page):
+    starts_the_sdk = any(re.search("AgentSdk|agent_sdk", block.text) for block in blocks(page))
+    return pytest.param(page, marks=[pytest.mark.agent_sdk] if starts_the_sdk else [])
+
+
 @pytest.mark.usefixtures("tiktoken_table")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name_of)
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page)], ids=name_of)
 def test_every_example_runs(page, own_servers, tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")

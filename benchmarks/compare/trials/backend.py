@@ -1,6 +1,7 @@
 """Stands between one trial and the API: it records or replays, and keeps the trial out of other designs' caches."""
 
 import asyncio
+import json
 import time
 from decimal import Decimal
 from typing import Any
@@ -10,6 +11,7 @@ from tierroute.benchmarks.compare.trials.recording import Tape
 from tierroute.benchmarks.compare.trials.spend_cap import Account
 from tierroute.router.backend.errors import ApiFailure
 from tierroute.router.backend.protocol import Body, OnText, Response, RouterBackend, Wrapper
+from tierroute.router.runtimes.surroundings import without_surroundings
 from tierroute.schemas.errors import MissingKeyError, StoreError, TierrouteError
 from tierroute.steps.conversation.encoding import CACHE_MARKER
 from tierroute.steps.outcomes import Halt, StepFailed
@@ -51,7 +53,7 @@ class TrialBackend(Wrapper):
             await self.wrapped.open()
 
     async def count_tokens(self, prompt: Body, *, region: str | None = None) -> int | None:
-        key = self._tape.key_for("count", prompt)
+        key = self._tape.key_for("count", _portable(prompt))
         if (kept := self._kept(key)) is None and not self._recording.replays:
             kept = {"tokens": await self.wrapped.count_tokens(prompt, region=region)}
             self._keep(key, kept)
@@ -64,7 +66,7 @@ class TrialBackend(Wrapper):
 
     async def send(self, request: Body, *, on_text: OnText | None = None, region: str | None = None) -> Response:
         # `max_tokens` follows what is left of a cap, so it tells only where it made a difference.
-        key = self._tape.key_for(request | {"max_tokens": None}) if self._recording.is_kept else ""
+        key = self._tape.key_for(_portable(request) | {"max_tokens": None}) if self._recording.is_kept else ""
         which = key or str(len(request["messages"])) + request["model"]
         self._tape.take(key)
         try:
@@ -84,6 +86,9 @@ class TrialBackend(Wrapper):
         kept = self._kept(key)
         if kept and kept.get("region", region) != region:  # It is part of the request as sent, and of its price.
             kept = None
+        if kept and kept.get("cwd", cwd := without_surroundings(request)[1]) != cwd:
+            # Its thinking is signed for the other prompt, so the API would not go on from it.
+            kept = _with_text_replaced(kept, kept["cwd"], str(cwd)) if self._recording.replays else None
         if kept and "timed_out" in kept and self._recording.replays:
             raise TimeoutError
         if kept and "failure" in kept and (self._recording.replays or kept["window_is_full"]):
@@ -113,6 +118,8 @@ class TrialBackend(Wrapper):
             self._given_up.append(key)
             raise
         sent = {"seconds": time.perf_counter() - started, "max_tokens": request["max_tokens"], "region": region}
+        if cwd := without_surroundings(request)[1]:
+            sent["cwd"] = cwd
         self._keep(key, vars(response) | {"regional_multiplier": str(response.regional_multiplier)} | sent)
         return response
 
@@ -137,6 +144,16 @@ class TrialBackend(Wrapper):
     def _halt(self, error: TierrouteError) -> Halt:
         self._fatal = error
         return Halt(StepFailed("error_during_execution", str(error)))
+
+
+def _portable(request: Body) -> Body:
+    """Without what an outside runtime says of its machine, and with one name for any working directory."""
+    rest, cwd = without_surroundings(request)
+    return _with_text_replaced(rest, cwd, "{cwd}") if cwd else request
+
+
+def _with_text_replaced(data: Body, old: str, new: str) -> Body:
+    return dict(json.loads(json.dumps(data).replace(json.dumps(old)[1:-1], json.dumps(new)[1:-1])))
 
 
 def _has_the_room_it_had(kept: dict[str, Any], max_tokens: int) -> bool:

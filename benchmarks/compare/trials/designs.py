@@ -90,6 +90,10 @@ class Design(ABC):
         """Refuses cases that it has no way to take, before anything is spent."""
         return
 
+    async def prepare(self) -> None:
+        """Refuses to run on this machine, before any design has spent anything."""
+        return
+
     @abstractmethod
     async def attempt(self, case: Case, repeat: int, recording: Recording, account: Account) -> Trial:
         """The trial, not yet scored."""
@@ -128,6 +132,9 @@ class WorkflowDesign(Design):
 
     def fingerprint(self) -> str:
         return fingerprint(self._setup) + (" in batches" if self._waves else "")
+
+    async def prepare(self) -> None:
+        await self._setup.prepare_runtimes()
 
     def send_in(self, waves: Waves) -> None:
         """From now on its calls go through message batches. Raises `WorkflowError` if they cannot."""

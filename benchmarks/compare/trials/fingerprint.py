@@ -41,6 +41,7 @@ from tierroute.router.router import Router
 from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.edges import Edge
 from tierroute.schemas.limits import DataPolicy
+from tierroute.steps.kinds.agent_sdk import AgentSdk
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.kinds.linear_model import LinearModel
 from tierroute.steps.tools.tool import Tool
@@ -106,7 +107,7 @@ def _own_parts(value: Any) -> list[Any] | None:
             options = [field for field in _fields(value.spec) if field[0] != "steps" and field != ("fallback", None)]
             return [options, value.steps, value.models, value.output and value.output.schema]
         case BaseStep():
-            return value.fingerprint_parts()
+            return [*value.fingerprint_parts(), *_files_of(value)]
         case Tool():
             return [*_fields(value), value.definition]
         case SdkBackend() | CustomBackend():
@@ -214,6 +215,12 @@ def _file_digest(path: str) -> str | None:
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()
     except OSError:
         return None
+
+
+def _files_of(step: BaseStep) -> list[str]:
+    """Those that its working directory starts with."""
+    folder = Path(step.files) if isinstance(step, AgentSdk) and step.files else None
+    return sorted(f"{path} {_file_digest(str(path))}" for path in folder.rglob("*") if path.is_file()) if folder else []
 
 
 def _is_ours(module: str | None) -> bool:

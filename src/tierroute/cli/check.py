@@ -16,6 +16,7 @@ from tierroute.router.workflow.tool_notes import tool_notes
 from tierroute.router.workflow.upgrade_notes import upgrade_notes
 from tierroute.schemas.models import AS_OF
 from tierroute.steps.costs.ceiling import dollars
+from tierroute.steps.kinds.agent_sdk import AgentSdk
 
 MAX_PATHS = 50
 
@@ -60,4 +61,8 @@ def _notes(root: AgentNode) -> list[str]:
             notes.append(
                 f"{agent.prefix}{name} has server tools, and the ceiling cannot cover what they add to a call."
             )
+        for name, step in agent.workflow.steps.items():
+            if isinstance(step, AgentSdk) and step.has_open_shell(agent.workflow.layers(step)):
+                reach = "it can reach all that this user can, the API key too; see shell_prefix"
+                notes.append(f"{agent.prefix}{name} has a shell that is not confined: {reach}.")
     return list(dict.fromkeys([*notes, *permission_notes(workflow)]))

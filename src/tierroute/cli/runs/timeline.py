@@ -209,6 +209,14 @@ def _call_failed(entry: journal.CallFailed, state: RunState) -> Iterator[Line]:
 
 
 @_tell.register
+def _runtime_noted(entry: journal.RuntimeNoted, state: RunState) -> Iterator[Line]:
+    if entry.name == "working directory" and entry.data.get("is_made"):
+        yield Line("runtime", f"the working directory is {entry.data['path']}")
+    elif entry.name.startswith("subagent "):
+        yield Line("runtime", "a subagent started", _words(entry.data["message"]))
+
+
+@_tell.register
 def _hook_ran(entry: journal.HookRan, state: RunState) -> Iterator[Line]:
     if verdict := "failed" if entry.failed else entry.decision or (entry.context and "added context"):
         yield Line("hook", f"{entry.hook} at {entry.event}, {verdict}", entry.reason or entry.context or "")

@@ -35,6 +35,8 @@ class Case:
 def stand_in(request: Request) -> Json | ToolUse | str:
     case = _case_in(request)
     fields = request.schema["properties"] if request.schema else {}
+    if "Read" in request.tools and "Read" not in case.tools_tried:
+        return ToolUse("Read", {"file_path": "policy.md"})
     if request.tools:
         return _next_call(case) or _with_claim(_decide(case), case.facts)
     if "verdict" in fields:
@@ -67,7 +69,7 @@ def _case_in(request: Request) -> Case:
 def _facts(request: Request, order_id: str | None) -> Json:
     """A chat carries its facts over, so those about other orders are left out."""
     found = [(json.loads(about or "{}"), values) for about, values in re.findall(FACT, _notes(request.messages))]
-    found += [(result.input, result.text) for result in request.tool_results if not result.is_error]
+    found += [(each.input, each.text) for each in request.tool_results if not each.is_error and each.name != "Read"]
     relevant = (values for about, values in found if not order_id or order_id[3:] in about.get("order_id", order_id))
     return {name: value for values in relevant for name, value in json.loads(values).items()}
 
