@@ -12,6 +12,7 @@ from tierroute.schemas.money import MONEY
 from tierroute.steps.state.run_state import RunState
 
 _WEIGHT_OF_LATEST = 1 / 8
+_MOST_RUNS_FOR_ONE_CALL = 4
 _usual_usd: WeakKeyDictionary[Workflow, float] = WeakKeyDictionary()
 """A moving average of what each workflow's runs have cost in this process, where they succeeded."""
 
@@ -28,14 +29,24 @@ def earmark_of(workflows: Sequence[Workflow], agent: RunState, call_usd: Decimal
     votes_to_come = step.votes - len(agent.visit.side_calls) - 1 if step and step.votes else 0
     usd = MONEY.multiply(call_usd, max(votes_to_come, 0))
     if agent is not run or _may_call_again(workflow, agent.visit.step):
-        usd = MONEY.add(usd, max(call_usd, _likely_rest(workflows[0], run.own_usd)))
+        usd = MONEY.add(usd, max(_next_call(workflows[0], call_usd), _likely_rest(workflows[0], run.own_usd)))
     firsts = [*(each.reserved.at for each in run.attempts[:1]), *(each.started.at for each in run.writes[:1])]
     return Earmark(usd, began_at=min(firsts, default=time.time()), is_new=not firsts, idle_seconds=IDLE_SECONDS)
 
 
+def _usual(workflow: Workflow) -> Decimal:
+    return Decimal(f"{_usual_usd.get(workflow, 0):.9f}")
+
+
+def _next_call(workflow: Workflow, call_usd: Decimal) -> Decimal:
+    """A worst case far above what whole runs cost is lowered to fit. To keep all of it would serialize the runs."""
+    usual = _usual(workflow)
+    return min(call_usd, MONEY.multiply(usual, _MOST_RUNS_FOR_ONE_CALL)) if usual else call_usd
+
+
 def _likely_rest(workflow: Workflow, spent: Decimal) -> Decimal:
     """Its budget is mostly far above that. A run that has passed the usual cost, if any is known, may be halfway."""
-    usual = Decimal(f"{_usual_usd.get(workflow, 0):.9f}")
+    usual = _usual(workflow)
     return MONEY.subtract(usual, spent) if usual > spent else spent
 
 
