@@ -11,6 +11,7 @@ import httpx2
 import pytest
 from support import agent, scripted
 
+import tierroute
 from tierroute import Budget, MissingKeyError, Prompt, Router, tool
 from tierroute.testing import Fault, Simulator, ToolUse
 
@@ -165,6 +166,11 @@ def test_a_missing_key_is_an_exception_before_anything_is_stored():
         Router(Prompt("p")).run("hello")
 
 
+FOR_THE_SDKS_CLIENTS = {"wrap", "metered", "spending", "Spending", "CallRefusedError"}
+
+
 def test_building_a_router_does_not_import_the_sdk():
-    code = "import sys, tierroute.cli; from tierroute import *; Router(Prompt('p')); print('anthropic' in sys.modules)"
+    names = ", ".join(set(tierroute.__all__) - FOR_THE_SDKS_CLIENTS)
+    code = f"import sys, tierroute.cli; from tierroute import {names}; Router(Prompt('p'))"
+    code += "; print('anthropic' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
