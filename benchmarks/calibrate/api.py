@@ -10,7 +10,7 @@ from tierroute.benchmarks.calibrate.report import Target
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.spec import suggest
 
-SIGNALS = ("check", "score", "agreement", "answer", "category", "text")
+SIGNALS = ("check", "score", "agreement", "answer", "output", "category", "text")
 _ALL = ("check", "score", "answer", "category", "text")
 """The default as it was released. It stands for all of `SIGNALS`, where an equal list of a caller's does not."""
 DEFAULT_MAX_LOSS = 0.01
@@ -32,8 +32,8 @@ def calibrate(
         max_cost: In place of that, the most to spend on a case: in US dollars, or as the share of calls to the
             stronger model if the table has no costs.
         models: The models to use; by default, all.
-        signals: What a policy may go by: by default these and `agreement`. Leave out `category` unless it is known
-            before any model is called.
+        signals: What a policy may go by: by default these, `agreement` and `output`. Leave out `category` unless it
+            is known before any model is called.
     """
     # Here, so that only those who calibrate wait for numpy.
     from tierroute.benchmarks.calibrate.evaluation.cross_validation import evaluate

@@ -46,7 +46,7 @@ class Calibration(CalibrationReport):
 
         Args:
             workflow: The workflow file to start from.
-            out: The file to write. A text router's model goes beside it.
+            out: The file to write. The models of its learned steps go beside it.
             step: The step whose model is routed, if the workflow has several with different prompts.
             category_field: Where an edge into that step finds the category, such as `triage.topic`.
             score_field: The field of that step's output that the table's `score` is, if it has several numbers.

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tierroute.router.atomic_write import replacing
 from tierroute.router.readers.files import read_bytes
+from tierroute.router.workflow.answers_part import AnswersPart
 from tierroute.router.workflow.encoder import EncoderPin, OnnxEncoder
 from tierroute.schemas.errors import InputError, summarize
 from tierroute.steps.kinds.embeddings import SIGNALS, Embeddings
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 64 * 2**20
 _KIND = "tierroute learned model"
 _PRECISIONS = ("<f2", "<f4", "<f8")
@@ -44,12 +45,12 @@ class _EmbeddingsPart(BaseModel):
 
 
 class _Document(BaseModel):
-    """The contents of a learned model's file. The fields with a default came with format 2."""
+    """The contents of a learned model's file. The fields with a default came with format 2, and `answers` with 3."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     kind: str
-    format: Literal[1, 2]
+    format: Literal[1, 2, 3]
     digest: str
     labels: list[str]
     threshold: float | None
@@ -61,6 +62,7 @@ class _Document(BaseModel):
     weights: str
     candidates: Annotated[int, Field(ge=0)] = 0
     embeddings: _EmbeddingsPart | None = None
+    answers: AnswersPart | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -97,7 +99,7 @@ class LearnedModel(LinearModel):
             precision: Any = next(each for each in _PRECISIONS if (self.weights.astype(each) == self.weights).all())
         return _Document(
             kind=_KIND,
-            format=2 if self.candidates or self.embeddings else 1,
+            format=3 if self.answers else 2 if self.candidates or self.embeddings else 1,
             digest=self.digest,
             labels=list(self.labels),
             threshold=self.threshold,
@@ -109,6 +111,7 @@ class LearnedModel(LinearModel):
             weights=_text_of(self.weights, precision),
             candidates=self.candidates,
             embeddings=_part_of(self.embeddings, path) if self.embeddings else None,
+            answers=AnswersPart.of(self.answers) if self.answers else None,
         )
 
     @classmethod
@@ -125,6 +128,7 @@ class LearnedModel(LinearModel):
             labels=tuple(document.labels),
             threshold=document.threshold,
             candidates=document.candidates,
+            answers=document.answers.restored() if document.answers else None,
         )
         if encoder and document.embeddings:
             model = replace(model, embeddings=_embeddings_of(document.embeddings, encoder, len(model.labels)))

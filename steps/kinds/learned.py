@@ -8,11 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, InstanceOf, create_model
+from pydantic import Field, FiniteFloat, InstanceOf, create_model
 from pydantic.json_schema import SkipJsonSchema
 
 from tierroute.schemas.errors import InputError
 from tierroute.steps.effects import Effects
+from tierroute.steps.kinds.answer_check import check_answer
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.kinds.linear_model import LinearModel, Prediction, Score
 from tierroute.steps.outcomes import Done, Output
@@ -27,11 +28,15 @@ class Learned(BaseStep):
 
     A classifier gives `label`, `score`, `sure` and `candidates`, and needs an edge for when it is not sure. A scoring
     model gives `score`.
+
+    A model of answers makes it a check. It scores the output before it, and passes that on unless the score is
+    `reject_at` or more. Then it ends with `error_rejected`.
     """
 
     kind = "learned"
 
     model: InstanceOf[LinearModel] | Path | str
+    reject_at: FiniteFloat | None = None
 
     @property
     def loaded(self) -> LinearModel:
@@ -39,8 +44,10 @@ class Learned(BaseStep):
         return self.model
 
     @cached_property
-    def output_type(self) -> OutputType:
+    def output_type(self) -> OutputType | None:
         """It lists the labels, so that edges are checked against them."""
+        if self.can_reject:
+            return None
         if not self.loaded.labels:
             return OutputType(Score)
         literal: Any = Literal
@@ -55,19 +62,41 @@ class Learned(BaseStep):
         return self.loaded if self.loaded.labels else None
 
     @property
+    def can_reject(self) -> bool:  # type: ignore[override]
+        return self.reject_at is not None
+
+    @property
+    def makes_output(self) -> bool:
+        return not self.can_reject
+
+    @property
+    def passes_output_on(self) -> bool:
+        return self.can_reject
+
+    @property
     def output_size(self) -> int:
-        return _PREDICTION_TOKENS + _CANDIDATE_TOKENS * self.loaded.candidates
+        return _PREDICTION_TOKENS + _CANDIDATE_TOKENS * self.loaded.candidates if self.makes_output else 0
 
     def with_models_found(self, wire_id: Callable[[str], str], load: Callable[[Path | str], LinearModel]) -> Self:
         try:
-            return self if isinstance(self.model, LinearModel) else replace(self, model=load(self.model))
+            step = self if isinstance(self.model, LinearModel) else replace(self, model=load(self.model))
         except InputError as error:
             raise self.fault(f"model: {error}", "model") from None
+        if step.loaded.answers and not self.can_reject:
+            raise self.fault("this model scores answers, so give `reject_at`, the score that rejects one", "model")
+        if self.can_reject and not step.loaded.answers:
+            raise self.fault("reject_at: this model reads the message, and no answer; use an edge", "reject_at")
+        return step
 
     def pins(self) -> dict[str, Any]:
-        return super().pins() | {"model": self.loaded.digest}
+        return (
+            super().pins() | {"model": self.loaded.digest} | ({"reject_at": self.reject_at} if self.can_reject else {})
+        )
 
     async def perform(self, effects: Effects) -> Done:
+        if self.loaded.answers and self.reject_at is not None:
+            return check_answer(self.loaded.answers, self.reject_at, effects)
+        assert self.output_type is not None
         prediction = self.loaded.predict(effects.state.message_text)
         data = prediction.model_dump(exclude=None if self.loaded.candidates else {"candidates"})
         return Done(Output(self.output_type.restore(data), data, typed_by=self.name))

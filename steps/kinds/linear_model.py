@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from tierroute.schemas.errors import InputError
+from tierroute.steps.kinds.answer_model import AnswerModel
 from tierroute.steps.kinds.embeddings import Embeddings
 from tierroute.steps.kinds.text_features import Vocabulary
 
@@ -50,6 +51,8 @@ class LinearModel:
 
     A classifier is sure from a score of `threshold` upwards, and never if there is none. It names up to `candidates`
     labels in a prediction. What `embeddings` makes of a text is added to what the terms give.
+
+    One with `answers` scores another step's answer with that, and has no terms of its own.
     """
 
     vocabulary: Vocabulary
@@ -59,6 +62,7 @@ class LinearModel:
     threshold: float | None = None
     candidates: int = 0
     embeddings: Embeddings | None = None
+    answers: AnswerModel | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.digest}: {len(self.labels)} labels, {len(self.weights):,} terms>"
@@ -70,10 +74,14 @@ class LinearModel:
         parts = [known.terms, known.idf, known.max_chars, self.intercepts, self.labels, self.threshold]
         if self.candidates or self.embeddings:  # A model with neither keeps the digest that its file has.
             parts += [self.candidates, self.embeddings and self.embeddings.digest]
+        if self.answers:
+            parts.append(self.answers.digest)
         return hashlib.sha256(json.dumps(parts).encode() + self.weights.astype("<f8").tobytes()).hexdigest()[:24]
 
     def score(self, text: str) -> float:
         """For a classifier, how sure it is of its best label. That is no probability."""
+        if self.answers:
+            raise InputError("this model scores answers, and not messages; use it in a `Learned` step with `reject_at`")
         if self.labels:
             return self.guess(text)[1]
         return float(self._outputs(*self.vocabulary.features(text))[0])

@@ -12,10 +12,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+from outcome_tables import worked_answer
+
 from tierroute import calibrate
 from tierroute.benchmarks.calibrate.api import SIGNALS
 from tierroute.benchmarks.calibrate.outcomes.columns import table_of
 from tierroute.benchmarks.calibrate.outcomes.lines import read_outcomes
+from tierroute.steps.kinds.answer_features import Answer
 
 SIZES = (100, 400, 1600)
 POPULATION = 10_000
@@ -61,6 +65,13 @@ def long_tailed_costs(draw):
     return [{"tiers": {model: each | {"cost_usd": each["cost_usd"] * size} for model, each in line["tiers"].items()}}]
 
 
+def an_answers_text(draw):
+    """A fifth of the answers look shaky, and most of those are wrong. So are 4% of the others."""
+    is_shaky = draw.random() < 0.2
+    cheap = outcome(draw.random() > (0.7 if is_shaky else 0.04), 1, output=worked_answer(draw, is_shaky))
+    return [{"tiers": {"cheap": cheap, "top": outcome(True, 10)}}]
+
+
 @dataclass
 class World:
     """`units` are all the traffic, as lists of the cases that belong together."""
@@ -69,9 +80,9 @@ class World:
     options: dict
 
     @classmethod
-    def made_up(cls, unit, options):
+    def made_up(cls, unit, options, size=POPULATION):
         draw = random.Random(0)
-        return cls([unit(draw) for _ in range(POPULATION)], options)
+        return cls([unit(draw) for _ in range(size)], options)
 
     def sample(self, cases, seed):
         units = random.Random(seed).choices(self.units, k=cases // len(self.units[0]))
@@ -92,12 +103,21 @@ MADE_UP = {
 }
 
 
+def scoring_all(rung, whole):
+    model, blank = rung.learned.gain.refit(), [""] * len(whole)
+    outputs, texts = (blank if each is None else each for each in (whole.tiers[rung.model].output, whole.text))
+    scores = np.array([model.score(Answer(*case)) for case in zip(outputs, texts, strict=True)])
+    return replace(rung, learned=rung.learned._replace(gain=replace(rung.learned.gain, scores=scores)))
+
+
 def truly_meets(result, whole):
     policy = result.chosen.policy
     if result.kind == "text":
         gain = policy.gain
         scores = gain.features.transform(whole.text) @ gain.weights + gain.intercept
         policy = replace(policy, gain=replace(gain, scores=scores))
+    if result.kind == "cascade":
+        policy = replace(policy, rungs=[scoring_all(rung, whole) if rung.learned else rung for rung in policy.rungs])
     correct, cost = policy.apply(whole)
     if result.target.max_cost is not None:
         return cost.mean() <= result.target.max_cost
@@ -120,9 +140,14 @@ def study(world, cases, draws):
     return counts
 
 
-def worlds(mbpp):
-    if mbpp:
-        units = [[json.loads(line)] for line in Path(mbpp).read_text(encoding="utf-8").split("\n") if line]
+def worlds(mbpp, *, learned):
+    lines = Path(mbpp).read_text(encoding="utf-8").split("\n") if mbpp else []
+    units = [[json.loads(line)] for line in lines if line]
+    if learned:
+        yield from [("MBPP, at 1 point, with the message's text too", World(units, {"max_loss": 0.01}))] * bool(units)
+        yield "An answer's text", World.made_up(an_answers_text, LOSS, size=2_000)
+        return
+    if units:
         yield "MBPP, at 1 point", World(units, {"max_loss": 0.01, "signals": ["check"]})
         yield "MBPP, at 3 points", World(units, LOSS | {"signals": ["check"]})
     for name, recipe in MADE_UP.items():
@@ -133,10 +158,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mbpp", nargs="?")
     parser.add_argument("--draws", type=int, default=100)
+    parser.add_argument("--learned", action="store_true", help="the slower traffic, where policies learn from text")
     arguments = parser.parse_args()
+    sizes = SIZES[:2] if arguments.learned else SIZES
     print(f"Of {arguments.draws} draws: said to be met, falsely / rightly (and if the estimate alone decided)\n")
-    print(f"| Traffic | {' | '.join(f'{size:,} cases' for size in SIZES)} |\n|{'---|' * (len(SIZES) + 1)}")
-    for name, world in worlds(arguments.mbpp):
-        rows = (study(world, size, arguments.draws) for size in SIZES)
+    print(f"| Traffic | {' | '.join(f'{size:,} cases' for size in sizes)} |\n|{'---|' * (len(sizes) + 1)}")
+    for name, world in worlds(arguments.mbpp, learned=arguments.learned):
+        rows = (study(world, size, arguments.draws) for size in sizes)
         cells = (f"{n['shown', 0]} / {n['shown', 1]} ({n['estimate', 0]} / {n['estimate', 1]})" for n in rows)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -8,10 +8,10 @@ routing policies.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import norm
 from scipy.stats import t as student
 
 from tierroute.benchmarks.calibrate.evaluation.folds import standard_error
@@ -69,7 +69,7 @@ class TargetTest:
 
     def _critical(self, risk: float) -> float:
         """The score test allows for few cases by itself."""
-        return float(norm.isf(risk) if self.target.max_cost is None else student.isf(risk, self.table.units - 1))
+        return _quantile(risk, np.inf if self.target.max_cost is None else self.table.units - 1)
 
     def _excess(self, outcomes: PolicyOutcomes) -> float:
         if self.target.max_cost is not None:
@@ -94,3 +94,8 @@ class TargetTest:
         typical_share = np.square(np.bincount(table.group) / len(table)).sum()
         unseen = slack * (dearest - cost.mean()) * typical_share
         return float(slack / np.sqrt(standard_error(cost, table.group) ** 2 + unseen))
+
+
+@cache
+def _quantile(risk: float, degrees_of_freedom: float) -> float:
+    return float(student.isf(risk, degrees_of_freedom))

@@ -13,7 +13,9 @@ from tierroute.benchmarks.calibrate.evaluation.gap import GapMeasurer
 from tierroute.benchmarks.calibrate.evaluation.metrics import Findings, report
 from tierroute.benchmarks.calibrate.evaluation.selection import PolicySelector, beats_mix
 from tierroute.benchmarks.calibrate.outcomes.table import OutcomeTable, Tier
+from tierroute.benchmarks.calibrate.policies.answer_learner import AnswerLearner
 from tierroute.benchmarks.calibrate.policies.policy import PolicyOutcomes, Single
+from tierroute.benchmarks.calibrate.policies.search import Learners
 from tierroute.benchmarks.calibrate.policies.text_model import TextLearner
 from tierroute.benchmarks.calibrate.report import Point, Target
 from tierroute.schemas.errors import InputError
@@ -32,13 +34,13 @@ class _HeldOut(NamedTuple):
 
 def evaluate(table: OutcomeTable, target: Target) -> Calibration:
     shortfall = _shortfall(table, target)
-    table, learner = _with_learner(_without_signals(table) if shortfall else table)
-    folds = Folds.of(table)
-    held_out, selector = _cross_validate(folds, learner, target), PolicySelector.among(folds, learner)
+    table, text_learner = _with_learner(_without_signals(table) if shortfall else table)
+    folds, learners = Folds.of(table), Learners(AnswerLearner(table), text_learner)
+    held_out, selector = _cross_validate(folds, learners, target), PolicySelector.among(folds, learners)
     policy, outcomes = selector.for_target(target), held_out.routed
     if isinstance(policy, Single) or not beats_mix(table, outcomes, errors=1):
         policy, outcomes = selector.for_target(target, may_route=False), held_out.single
-    gap, by_signal = GapMeasurer(folds, learner).measure()
+    gap, by_signal = GapMeasurer(folds, learners).measure()
     assurance = selector.assurance(policy, target, outcomes)
     found = Findings(policy, outcomes, assurance, held_out.frontier, gap, by_signal, len(folds), shortfall)
     return report(table, target, found)
@@ -74,13 +76,13 @@ def _with_learner(table: OutcomeTable) -> tuple[OutcomeTable, TextLearner | None
     return replace(table, text=None, warnings=(*table.warnings, f"The text router was skipped, as {problem}")), None
 
 
-def _cross_validate(folds: Folds, learner: TextLearner | None, target: Target) -> _HeldOut:
+def _cross_validate(folds: Folds, learners: Learners, target: Target) -> _HeldOut:
     table = folds.table
     costs = [tier.cost.mean() for tier in table.tiers.values()]
     limits = np.linspace(min(costs), 1.02 * max(costs), _FRONTIER_POINTS)
     correct, cost = np.zeros((2 + len(limits), len(table)), dtype=bool), np.zeros((2 + len(limits), len(table)))
     for rest, test, held in folds:
-        selector = PolicySelector.among(rest, learner)
+        selector = PolicySelector.among(rest, learners)
         policies = [selector.for_target(target), selector.for_target(target, may_route=False), *selector.within(limits)]
         correct[:, held], cost[:, held] = zip(*(policy.apply(test) for policy in policies), strict=True)
     points = sorted(set(zip(cost[2:].mean(axis=1), correct[2:].mean(axis=1), strict=True)))

@@ -6,8 +6,7 @@ import numpy as np
 
 from tierroute.benchmarks.calibrate.evaluation.folds import Folds
 from tierroute.benchmarks.calibrate.outcomes.table import Array, OutcomeTable
-from tierroute.benchmarks.calibrate.policies.search import mean_by_name
-from tierroute.benchmarks.calibrate.policies.text_model import TextLearner
+from tierroute.benchmarks.calibrate.policies.search import Learners, mean_by_name
 from tierroute.benchmarks.calibrate.report import GapRecovery
 
 _RESAMPLES = 400
@@ -19,8 +18,8 @@ class GapMeasurer:
     A signal ranks the cases, and the strong model gets those at the top. Tied cases are taken at random.
     """
 
-    def __init__(self, folds: Folds, learner: TextLearner | None) -> None:
-        self._folds, self._learner, table = folds, learner, folds.table
+    def __init__(self, folds: Folds, learners: Learners) -> None:
+        self._folds, self._learners, table = folds, learners, folds.table
         self._weak, self._strong = table.cheapest, table.strongest
         self._gain = table.gain(self._weak, self._strong)
         self._signals = list(self._priorities(table, table)) if self._gain.sum() > 0 else []
@@ -36,7 +35,7 @@ class GapMeasurer:
             best = max(inner, key=lambda signal: _area(*_curve(inner[signal], gain)))
             picked[best] += 1
             # Signals have scales of their own, so a case goes by where it would stand among the training cases.
-            ranks[held] = np.searchsorted(np.sort(inner[best]), self._priorities(rest.table, test)[best]) / len(gain)
+            ranks[held] = _standing(self._priorities(rest.table, test)[best], inner[best])
         [(usual, _)] = picked.most_common(1)
         return alone[usual] if len(picked) == 1 else self._recovery(usual, ranks), list(alone.values())
 
@@ -61,9 +60,21 @@ class GapMeasurer:
             if seen is not None and names is not None:
                 means = mean_by_name(seen, gain - gain.mean())
                 found[signal] = np.array([means.get(name, 0) for name in names])
-        if self._learner:
-            model = self._learner.gain(train, self._weak, self._strong)
+        if self._learners.text:
+            model = self._learners.text.gain(train, self._weak, self._strong)
             found["text"] = model.scores[test.rows] - model.mean
+        return found | self._learned_from_answers(train, test)
+
+    def _learned_from_answers(self, train: OutcomeTable, test: OutcomeTable) -> dict[str, Array]:
+        """`combined` has all that is learned from, and puts the answers that failed their check first."""
+        learner, failed, found = self._learners.answers, test.tiers[self._weak].failed, {}
+        for signals in learner.views(self._weak):
+            gain = learner.gain(train, self._weak, self._strong, signals)
+            priority = np.nan_to_num(gain.scores[test.rows] - gain.mean, nan=-np.inf)
+            if signals == ("output",):
+                found["output"] = priority
+            if failed is not None or len(signals) > 1:
+                found["combined"] = priority if failed is None else np.where(failed, np.inf, priority)
         return found
 
     def _recovery(self, signal: str, priority: Array) -> GapRecovery:
@@ -91,6 +102,12 @@ class GapMeasurer:
             return None
         low, high = np.quantile(found, [0.025, 0.975])
         return float(low), float(high)
+
+
+def _standing(values: Array, among: Array) -> Array:
+    """From 0 to 1. A value that ties with many, as a check's does, stands in the middle of them."""
+    ordered = np.sort(among)
+    return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / (2 * len(ordered))
 
 
 def _levels(priority: Array) -> Array:

@@ -12,7 +12,7 @@ from tierroute.benchmarks.calibrate.evaluation.assurance import Assurance
 from tierroute.benchmarks.calibrate.evaluation.folds import standard_error
 from tierroute.benchmarks.calibrate.evaluation.selection import mix_at
 from tierroute.benchmarks.calibrate.outcomes.table import Array, OutcomeTable
-from tierroute.benchmarks.calibrate.policies.policy import ByText, Policy, PolicyOutcomes
+from tierroute.benchmarks.calibrate.policies.policy import ByText, Cascade, Policy, PolicyOutcomes, Rung
 from tierroute.benchmarks.calibrate.report import GapRecovery, ModelFigures, Point, RandomMix, Target, Traffic
 from tierroute.benchmarks.statistics.paired import Unit, accuracy_interval, paired
 from tierroute.benchmarks.statistics.score_interval import Interval
@@ -85,7 +85,14 @@ def report(table: OutcomeTable, target: Target, found: Findings) -> Calibration:
 def _rule(policy: Policy) -> dict[str, Any]:
     if isinstance(policy, ByText):
         return {"low": policy.low, "high": policy.high, "threshold": policy.threshold}
+    if isinstance(policy, Cascade):
+        return {"rungs": tuple(map(_rung_rule, policy.rungs)), "top": policy.top}
     return asdict(policy)
+
+
+def _rung_rule(rung: Rung) -> dict[str, Any]:
+    learned = rung.learned and {"signals": rung.learned.gain.signals, "threshold": rung.learned.threshold}
+    return vars(rung) | {"learned": learned}
 
 
 def _traffic(table: OutcomeTable, policy: Policy) -> list[Traffic]:

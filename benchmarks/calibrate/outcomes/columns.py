@@ -44,6 +44,7 @@ def _tier(lines: Sequence[OutcomeLine], model: str, signals: Collection[str]) ->
         score=_numbers([outcome.score for outcome in outcomes]) if "score" in signals else None,
         agreement=_numbers([outcome.agreement for outcome in outcomes]) if "agreement" in signals else None,
         answer=_names([outcome.answer for outcome in outcomes]) if "answer" in signals else None,
+        output=_names([outcome.output for outcome in outcomes]) if "output" in signals else None,
     )
 
 
@@ -63,9 +64,9 @@ def _numbers(values: list[float | None]) -> Array | None:
     return np.array(values, dtype=float) if any(value is not None for value in values) else None
 
 
-def _names(values: list[str]) -> Array | None:
+def _names(values: Sequence[str | None]) -> Array | None:
     """`None` if they tell no cases apart."""
-    return np.array(values, dtype=object) if len(set(values)) > 1 else None
+    return np.array(values, dtype=object) if len(set(values) - {None}) > 1 else None
 
 
 def _groups(lines: Sequence[OutcomeLine]) -> Array:

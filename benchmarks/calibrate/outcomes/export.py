@@ -11,6 +11,7 @@ from tierroute.benchmarks.compare.comparison import Comparison
 from tierroute.benchmarks.compare.results.contrasts import is_single
 from tierroute.benchmarks.compare.results.trial import Trial
 from tierroute.schemas.models import TIERS
+from tierroute.steps.values.json_data import as_text
 
 _FAILED_CHECKS = ("error_rejected", "error_max_structured_output_retries")
 _MOST_ANSWERS = 200
@@ -67,4 +68,6 @@ def _outcome(trial: Trial, has_check: bool, answer_field: str | None) -> dict[st
     answer = value_at(trial.output, answer_field) if answer_field else None
     if isinstance(answer, str | int) and answer is not MISSING:
         outcome["answer"] = answer
+    if trial.output is not None:
+        outcome["output"] = as_text(trial.output)
     return outcome

@@ -11,6 +11,7 @@ from tierroute.router.readers.tables.rows import is_json_lines, read_rows
 from tierroute.schemas.errors import InputError, summarize
 from tierroute.schemas.models import ModelTable
 from tierroute.schemas.spec import suggest
+from tierroute.steps.kinds.answer_features import output_text
 from tierroute.steps.values.json_data import as_text
 
 SCORE_FIELDS = ("score", "confidence")
@@ -31,6 +32,7 @@ class ModelOutcome(BaseModel):
     score: float | None = None
     agreement: Annotated[float, Field(ge=0, le=1)] | None = None
     answer: Name = ""
+    output: Annotated[str | None, BeforeValidator(lambda value: None if value is None else output_text(value))] = None
     is_design: bool = False
 
 

@@ -18,6 +18,7 @@ class Tier:
         score: NaN where it gave none.
         agreement: The share of its votes that agreed, or NaN where it has none.
         answer: The category that it answered with, which is empty where it gave none.
+        output: The text of its answer, or `None` where it gave none.
     """
 
     correct: Array
@@ -26,6 +27,7 @@ class Tier:
     score: Array | None = None
     agreement: Array | None = None
     answer: Array | None = None
+    output: Array | None = None
 
     def take(self, rows: Array) -> "Tier":
         return replace(self, **{name: column[rows] for name, column in vars(self).items() if column is not None})
@@ -76,6 +78,7 @@ class OutcomeTable:
             "score": any(tier.score is not None for tier in below_the_top),
             "agreement": any(tier.agreement is not None for tier in below_the_top),
             "answer": any(tier.answer is not None for tier in below_the_top),
+            "output": any(tier.output is not None for tier in below_the_top),
             "category": self.category is not None,
             "text": self.text is not None,
         }

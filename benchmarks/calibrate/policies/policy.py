@@ -6,9 +6,12 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from tierroute.benchmarks.calibrate.outcomes.table import Array, OutcomeTable, Tier
+from tierroute.benchmarks.calibrate.outcomes.table import Array, OutcomeTable
+from tierroute.benchmarks.calibrate.policies.answer_learner import AnswerGain
 from tierroute.benchmarks.calibrate.policies.text_model import GainModel
 from tierroute.benchmarks.calibrate.report import PolicyKind
+
+_READS = {"output": "its answer's text", "score": "its score", "agreement": "its agreement", "text": "the message"}
 
 
 class PolicyOutcomes(NamedTuple):
@@ -42,6 +45,18 @@ class Single:
         return f"{self.model} alone"
 
 
+class LearnedCheck(NamedTuple):
+    """It rejects an answer from which a gain of `threshold` or more is predicted."""
+
+    gain: AnswerGain
+    threshold: float
+
+    def __str__(self) -> str:
+        *others, last = (_READS[signal] for signal in self.gain.signals)
+        subject = f"{', '.join(others)} and {last} predict" if others else f"{last} predicts"
+        return f"{subject} a gain of {self.threshold:g} or more"
+
+
 @dataclass(frozen=True)
 class Rung:
     """A model of a cascade, and what sends a case up from it. As on an edge, a missing value matches nothing."""
@@ -51,9 +66,10 @@ class Rung:
     below_score: float | None = None
     on_answers: tuple[str, ...] = ()
     below_agreement: float | None = None
+    learned: LearnedCheck | None = None
 
-    def moves_up(self, tier: Tier) -> Array:
-        up = np.zeros(len(tier.correct), dtype=bool)
+    def moves_up(self, table: OutcomeTable) -> Array:
+        tier, up = table.tiers[self.model], np.zeros(len(table), dtype=bool)
         if self.on_failed_check and tier.failed is not None:
             up |= tier.failed
         if self.below_score is not None and tier.score is not None:
@@ -62,12 +78,14 @@ class Rung:
             up |= tier.agreement < self.below_agreement
         if self.on_answers and tier.answer is not None:
             up |= among(tier.answer, self.on_answers)
+        if self.learned:
+            up |= self.learned.gain.scores[table.rows] >= self.learned.threshold
         return up
 
     @property
     def family(self) -> Hashable:
-        limits = (self.below_score, self.below_agreement)
-        return self.model, self.on_failed_check, bool(self.on_answers), *(limit is None for limit in limits)
+        tests = (self.on_failed_check, bool(self.on_answers), self.below_score is None, self.below_agreement is None)
+        return self.model, tests, self.learned and self.learned.gain.signals
 
     @property
     def condition(self) -> str:
@@ -75,6 +93,7 @@ class Rung:
         parts += [] if self.below_score is None else [f"its score is under {self.below_score:g}"]
         parts += [] if self.below_agreement is None else [f"its agreement is under {self.below_agreement:.3g}"]
         parts += [f"it answers {_listed(self.on_answers)}"] if self.on_answers else []
+        parts += [str(self.learned)] if self.learned else []
         return " or ".join(parts) or "never"
 
 
@@ -99,7 +118,7 @@ class Cascade:
         correct, cost = Single(self.top).apply(table)
         for rung in reversed(self.rungs):
             tier = table.tiers[rung.model]
-            up = rung.moves_up(tier)
+            up = rung.moves_up(table)
             correct, cost = np.where(up, correct, tier.correct), tier.cost + up * cost
         return PolicyOutcomes(correct, cost)
 

@@ -7,11 +7,21 @@ tried on cases that it was not fitted to, and then fitted again.
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations, product
+from typing import NamedTuple
 
 import numpy as np
 
 from tierroute.benchmarks.calibrate.outcomes.table import Array, OutcomeTable
-from tierroute.benchmarks.calibrate.policies.policy import ByCategory, ByText, Cascade, Policy, Rung, Single
+from tierroute.benchmarks.calibrate.policies.answer_learner import AnswerLearner
+from tierroute.benchmarks.calibrate.policies.policy import (
+    ByCategory,
+    ByText,
+    Cascade,
+    LearnedCheck,
+    Policy,
+    Rung,
+    Single,
+)
 from tierroute.benchmarks.calibrate.policies.text_model import TextLearner
 
 _PRIOR_CASES = 10
@@ -20,11 +30,20 @@ _AGREEMENTS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
 """They tell apart every count of up to ten votes, and read well on an edge."""
 _GAINS = np.geomspace(0.002, 0.8, 40)
 _OFFSETS = np.concatenate([-_GAINS[::-1], [0], _GAINS])
+_FEW_OFFSETS = (-0.1, -0.05, -0.02, 0, 0.02, 0.05, 0.1, 0.2)
 
 
-def candidates(train: OutcomeTable, learner: TextLearner | None) -> list[Policy]:
+class Learners(NamedTuple):
+    """What fits models to the parts of one table: of its answers, and of its messages if it can."""
+
+    answers: AnswerLearner
+    text: TextLearner | None
+
+
+def candidates(train: OutcomeTable, learners: Learners) -> list[Policy]:
     """The single models come first, in the table's order."""
-    return [*map(Single, train.tiers), *_cascades(train), *_by_category(train), *_by_text(train, learner)]
+    routing = (*_cascades(train, learners.answers), *_by_category(train), *_by_text(train, learners.text))
+    return [*map(Single, train.tiers), *routing]
 
 
 def mean_by_name(names: Array, values: Array) -> dict[str, float]:
@@ -36,12 +55,25 @@ def mean_by_name(names: Array, values: Array) -> dict[str, float]:
     return {name: (sum(each) + prior) / (len(each) + _PRIOR_CASES) for name, each in sorted(totals.items()) if name}
 
 
-def _cascades(train: OutcomeTable) -> Iterator[Cascade]:
+def _cascades(train: OutcomeTable, learner: AnswerLearner) -> Iterator[Cascade]:
     # Two thresholds are searched together, so each has fewer levels.
     for length, levels in ((2, 40), (3, 8)):
         for *lower, top in combinations(train.tiers, length):
-            for rungs in product(*(_rungs(train, model, top, levels) for model in lower)):
-                yield Cascade(rungs, top)
+            plain = [_rungs(train, model, top, levels) for model in lower]
+            yield from (Cascade(rungs, top) for rungs in product(*plain))
+            learned = [_learned_rungs(train, model, top, learner, is_alone=length == 2) for model in lower]
+            # A learned rung has all the signals, so it is paired only with its like, or with a check alone.
+            checks = [[Rung(model, True)] * (train.tiers[model].failed is not None) for model in lower]
+            ways = product(*([*check, *rungs] for check, rungs in zip(checks, learned, strict=True)))
+            yield from (Cascade(rungs, top) for rungs in ways if any(rung.learned for rung in rungs))
+
+
+def _learned_rungs(train: OutcomeTable, model: str, top: str, learner: AnswerLearner, *, is_alone: bool) -> list[Rung]:
+    """If the model has a check, they go by that as well."""
+    views, offsets = (learner.views(model), _OFFSETS) if is_alone else (learner.views(model)[-1:], _FEW_OFFSETS)
+    gains = [learner.gain(train, model, top, signals) for signals in views]
+    checks = (LearnedCheck(gain, round(gain.mean + float(offset), 4)) for gain in gains for offset in offsets)
+    return [Rung(model, train.tiers[model].failed is not None, learned=check) for check in checks]
 
 
 def _rungs(train: OutcomeTable, model: str, top: str, levels: int) -> list[Rung]:

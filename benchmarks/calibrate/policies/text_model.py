@@ -1,12 +1,13 @@
 """Predicts from a case's text how much likelier one model is to be right than another."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from tierroute.benchmarks.calibrate.outcomes.table import Array, OutcomeTable
+from tierroute.benchmarks.calibrate.policies.tf_idf import fitted_idf, scaled
 from tierroute.benchmarks.learn.features import TextFeatures, scoring_model
+from tierroute.router.workflow.learned_file import LearnedModel
 from tierroute.schemas.errors import InputError
 
 # Ridge's penalty is the noise over the signal, and a text explains perhaps a tenth of who gets it right.
@@ -26,14 +27,14 @@ class GainModel:
     mean: float
     scores: Array
 
-    def save(self, path: Path) -> None:
-        scoring_model(self.features, self.weights, self.intercept).save(path)
+    def learned_model(self) -> LearnedModel:
+        return scoring_model(self.features, self.weights, self.intercept)
 
 
 class TextLearner:
     """Fits gain models to the parts of one table.
 
-    The vocabulary comes from all the texts, once. A model sees only the outcomes that it is fitted on.
+    The texts are split once. A model has only the terms, frequencies and outcomes of the cases that it is fitted on.
     """
 
     def __init__(self, table: OutcomeTable) -> None:
@@ -59,10 +60,13 @@ class TextLearner:
             return np.zeros(self._matrix.shape[1]), 0.0, np.zeros(self._matrix.shape[0])
         key = (train.rows.tobytes(), model)
         if key not in self._fits:
-            matrix = self._matrix[train.rows]
+            whole = self._matrix
+            if len(train) < whole.shape[0]:  # Or else the vocabulary is this very fit's.
+                whole = scaled(whole, fitted_idf(whole, train.rows) / self._features.vocabulary.idf)
+            matrix = whole[train.rows]
             scale = float(np.square(matrix.data).sum()) / len(train) or 1.0
             ridge = Ridge(alpha=_NOISE_TO_SIGNAL * scale, solver="lsqr", tol=1e-3)
             ridge.fit(matrix, train.gain(train.cheapest, model))
             weights, intercept = ridge.coef_.astype(float), float(ridge.intercept_)
-            self._fits[key] = weights, intercept, self._matrix @ weights + intercept
+            self._fits[key] = weights, intercept, whole @ weights + intercept
         return self._fits[key]

@@ -11,6 +11,7 @@ from tierroute.benchmarks.calibrate.report import CalibrationReport
 from tierroute.benchmarks.calibrate.writing.template import Data, WorkflowTemplate
 from tierroute.router.readers.files import read_bytes
 from tierroute.router.router import Router
+from tierroute.router.workflow.graph import Workflow
 
 
 def policy_notes(result: CalibrationReport, router: Router[Any], template: WorkflowTemplate) -> Iterator[str]:
@@ -21,6 +22,15 @@ def policy_notes(result: CalibrationReport, router: Router[Any], template: Workf
         yield (
             f"{template.check['name']!r} stays on every model. In {result.chosen.rejected:,} of {result.cases:,} cases "
             "it rejects an answer that the figures count as right, so expect that many fewer, or loosen it."
+        )
+    if (
+        isinstance(policy, Cascade)
+        and any(rung.learned for rung in policy.rungs)
+        and not _ends_runs(template, workflow)
+    ):
+        yield (
+            f"The learned check reads the answer of {template.name!r}, but a run can end with another step's. If that "
+            "is what the table has, the check learned from the wrong answers: calibrate --without output."
         )
     if moves := template.moves_between_tiers():
         yield f"The policy replaces these edges. If one is a rule of yours, put it back: {'; '.join(moves)}."
@@ -35,6 +45,12 @@ def policy_notes(result: CalibrationReport, router: Router[Any], template: Workf
         yield "The run's budget is unchanged. See that it has room for the dearest way through."
     if isinstance(policy, Cascade) and any(tool.writes for tool in workflow.steps[template.name].toolbox.values()):
         yield f"{template.name!r} has tools that write. What a lower model wrote is not undone when a case moves up."
+
+
+def _ends_runs(template: WorkflowTemplate, workflow: Workflow) -> bool:
+    """Whether a run ends with what the routed step wrote, which is then what a comparison took for its answer."""
+    makers = (maker for name in workflow.steps if workflow.can_end(name) for maker in workflow.producers_after(name))
+    return all(maker.name in template.replaced and (maker.model_uses or not maker.output_type) for maker in makers)
 
 
 def renaming_notes(policy: Policy, template: WorkflowTemplate, data: Data, out: Path) -> Iterator[str]:

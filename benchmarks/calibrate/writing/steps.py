@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from tierroute.benchmarks.calibrate.policies.policy import ByCategory, ByText, Cascade, Policy, Rung
 from tierroute.benchmarks.calibrate.writing.template import Data, WorkflowTemplate, edges_of
+from tierroute.router.workflow.learned_file import LearnedModel
 from tierroute.schemas.errors import InputError
+from tierroute.steps.outputs.majority import AGREEMENT
 
 
 class SignalFields(NamedTuple):
@@ -33,8 +35,20 @@ class StepRewriter:
             )
         self._names = {model: template.names_for(model, policy.models) for model in policy.models}
 
-    def steps(self, text_model: str) -> list[Data]:
-        """`text_model` is the file that a text router reads."""
+    def learned_models(self, stem: str) -> dict[str, LearnedModel]:
+        """Those of its learned steps, by the name of the file that each is read from."""
+        found = {_file(stem, "router"): self._policy.gain.learned_model()} if isinstance(self._policy, ByText) else {}
+        for model, rung in self._rungs.items():
+            if rung.learned:
+                gain = rung.learned.gain
+                if "agreement" in gain.signals:
+                    self._template.agreement_test(1)  # It raises if the step takes no votes.
+                field = self._template.score_field(self._fields.score) if "score" in gain.signals else None
+                found[_file(stem, self._entry(model))] = gain.learned_model(field)
+        return found
+
+    def steps(self, stem: str) -> list[Data]:
+        """`stem` starts the names of the files that its learned steps read."""
         template, steps = self._template, []
         if isinstance(self._policy, ByCategory) and template.is_first:
             raise InputError(
@@ -43,8 +57,8 @@ class StepRewriter:
             )
         for step in template.steps:
             if step["name"] == template.name:
-                steps += self._picker(text_model)
-                steps += [copy for model in self._policy.models for copy in self._copies(model)]
+                steps += self._picker(stem)
+                steps += [copy for model in self._policy.models for copy in self._copies(model, stem)]
             elif step["name"] not in template.replaced:
                 steps.append(self._leading_in(self._seeing_copies(step)))
         return _pruned(steps)
@@ -56,12 +70,12 @@ class StepRewriter:
     def _picker_name(self) -> str:
         return self._template.free_name("pick")
 
-    def _picker(self, file: str) -> list[Data]:
+    def _picker(self, stem: str) -> list[Data]:
         if not isinstance(policy := self._policy, ByText):
             return []
         up = {"to": self._entry(policy.high), "when": {"score": {"ge": policy.threshold}}}
         edges = [up, {"to": self._entry(policy.low)}]
-        return [{"name": self._picker_name, "kind": "learned", "model": file, "next": edges}]
+        return [{"name": self._picker_name, "kind": "learned", "model": _file(stem, "router"), "next": edges}]
 
     def _seeing_copies(self, step: Data) -> Data:
         if not step.get("sees"):
@@ -95,7 +109,7 @@ class StepRewriter:
             yield edge | {"to": self._entry(model), "when": {**tests, field: values}}
         yield edge | {"to": self._entry(policy.default)}
 
-    def _copies(self, model: str) -> Iterator[Data]:
+    def _copies(self, model: str, stem: str) -> Iterator[Data]:
         template, names, rung = self._template, self._names[model], self._rungs.get(model)
         answer = template.on_model(model) | {"name": self._entry(model)}
         edges = template.onward(template.answer, names)
@@ -103,7 +117,11 @@ class StepRewriter:
         if len(self._names) > 1:  # The outcomes are of each model alone, which saw no score and no other's draft.
             own = {self._entry(model), *([names[check["name"]]] if check else [])}
             answer["sees"] = [name for name in template.sees(names) if name in own or name not in names.values()]
-        yield _with_edges(answer, [*(self._ways_up(rung) if rung else ()), *edges])
+        edges = [*(self._ways_up(rung) if rung else ()), *edges]
+        if rung and rung.learned:
+            yield from self._with_learned_check(answer, edges, rung, stem)
+        else:
+            yield _with_edges(answer, edges)
         if check:
             edges = template.onward(check, names)
             if rung and rung.on_failed_check:
@@ -111,6 +129,20 @@ class StepRewriter:
                 up = {"to": self._above(model), "on": "error_rejected"}
                 edges = [*retries, up, *(edge for edge in edges if edge not in retries)]
             yield _with_edges(deepcopy(check) | {"name": names[check["name"]]}, edges)
+
+    def _with_learned_check(self, answer: Data, edges: list[Data], rung: Rung, stem: str) -> Iterator[Data]:
+        """The check comes straight after the answer, and takes over all of its edges but those for errors."""
+        assert rung.learned
+        name = self._template.free_name(f"score_{answer['name']}")
+        yield _with_edges(answer, [{"to": name}, *(edge for edge in edges if edge.get("on"))])
+        onward = (_from_later_step(edge, answer["name"]) for edge in edges if not edge.get("on"))
+        check = {
+            "name": name,
+            "kind": "learned",
+            "model": _file(stem, answer["name"]),
+            "reject_at": rung.learned.threshold,
+        }
+        yield _with_edges(check, [{"to": self._above(rung.model), "on": "error_rejected"}, *onward])
 
     def _above(self, model: str) -> str:
         models = self._policy.models
@@ -126,6 +158,16 @@ class StepRewriter:
             yield {"to": above, "when": self._template.answer_test(self._fields.answer, rung.on_answers)}
         if rung.on_failed_check:
             yield {"to": above, "on": "error_max_structured_output_retries"}
+
+
+def _file(stem: str, name: str) -> str:
+    return f"{stem}.{name}.json"
+
+
+def _from_later_step(edge: Data, answer: str) -> Data:
+    """An output's fields are passed on with it, but the agreement of its votes is not."""
+    tests = {f"{answer}.{key}" if key == AGREEMENT else key: test for key, test in (edge.get("when") or {}).items()}
+    return edge | {"when": tests} if tests else edge
 
 
 def _with_edges(step: Data, edges: Sequence[Mapping[str, Any]]) -> Data:

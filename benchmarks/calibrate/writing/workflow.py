@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from tierroute.benchmarks.calibrate.policies.policy import ByText
 from tierroute.benchmarks.calibrate.report import CalibrationReport
 from tierroute.benchmarks.calibrate.writing.files import as_yaml, create
 from tierroute.benchmarks.calibrate.writing.notes import header_comment, policy_notes, renaming_notes
@@ -28,17 +27,16 @@ def write_workflow(
     relocate(data, source.parent, out.parent)
     template = WorkflowTemplate(data["steps"], router, step)
     rewrite = StepRewriter(template, policy, fields)
-    text_model = out.with_suffix(".router.json")
-    steps = rewrite.steps(text_model.name)
+    steps, learned_models = rewrite.steps(out.stem), rewrite.learned_models(out.stem)
     notes = [*policy_notes(result, router, template), *renaming_notes(policy, template, data, out)]
     heading = header_comment(
         result, source, notes, is_whole_policy=router.workflow.model_steps.keys() <= {*template.replaced}
     )
     with ExitStack() as undo:
         create(out, heading + as_yaml(data | {"steps": steps}), undo)
-        if isinstance(policy, ByText):
-            create(text_model, "", undo)
-            policy.gain.save(text_model)
+        for name, model in learned_models.items():
+            create(out.with_name(name), "", undo)
+            model.save(out.with_name(name))
         try:
             Router.from_file(out)
         except WorkflowError as error:
