@@ -10,6 +10,8 @@ from tierroute.benchmarks.calibrate.policies.search import Learners, mean_by_nam
 from tierroute.benchmarks.calibrate.report import GapRecovery
 
 _RESAMPLES = 400
+_LEAD_TO_COMBINE = 0.01
+"""In APGR. Where one signal says it all, the combination is that signal with noise, and leads it as often as not."""
 
 
 class GapMeasurer:
@@ -32,7 +34,8 @@ class GapMeasurer:
         ranks, picked = np.zeros(len(self._gain)), Counter[str]()
         for rest, test, held in self._folds:
             inner, gain = self._held_out(rest), self._gain[rest.table.rows]
-            best = max(inner, key=lambda signal: _area(*_curve(inner[signal], gain)))
+            areas = {signal: _area(*_curve(each, gain)) for signal, each in inner.items()}
+            best = max(areas, key=lambda signal: areas[signal] - (signal == "combined") * _LEAD_TO_COMBINE * gain.mean())
             picked[best] += 1
             # Signals have scales of their own, so a case goes by where it would stand among the training cases.
             ranks[held] = _standing(self._priorities(rest.table, test)[best], inner[best])
