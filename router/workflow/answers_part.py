@@ -35,7 +35,13 @@ class AnswersPart(BaseModel):
 
     def restored(self) -> AnswerModel:
         """Raises `ValueError` if it is damaged."""
-        return AnswerModel(**dict(self) | {"terms": {kind: _decoded(parts) for kind, parts in self.terms.items()}})
+        return AnswerModel(
+            max_chars=self.max_chars,
+            score_field=self.score_field,
+            intercept=self.intercept,
+            numbers=self.numbers,
+            terms={kind: _decoded(parts) for kind, parts in self.terms.items()},
+        )
 
 
 def _encoded(weights: TermWeights) -> Any:

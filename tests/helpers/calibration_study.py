@@ -140,30 +140,34 @@ def study(world, cases, draws):
     return counts
 
 
-def worlds(mbpp, *, learned):
-    lines = Path(mbpp).read_text(encoding="utf-8").split("\n") if mbpp else []
-    units = [[json.loads(line)] for line in lines if line]
-    if learned:
-        yield from [("MBPP, at 1 point, with the message's text too", World(units, {"max_loss": 0.01}))] * bool(units)
-        yield "An answer's text", World.made_up(an_answers_text, LOSS, size=2_000)
-        return
-    if units:
-        yield "MBPP, at 1 point", World(units, {"max_loss": 0.01, "signals": ["check"]})
-        yield "MBPP, at 3 points", World(units, LOSS | {"signals": ["check"]})
-    for name, recipe in MADE_UP.items():
-        yield name, World.made_up(*recipe)
+def cell(world, cases, draws):
+    counts = study(world, cases, draws)
+    return "{} / {} ({} / {})".format(*(counts[rule, is_true] for rule in ("shown", "estimate") for is_true in (0, 1)))
+
+
+def print_table(mbpp, draws):
+    losses = {"1 point": 0.01, "3 points": 0.03} if mbpp else {}
+    real = {f"MBPP, at {name}": World(mbpp, {"max_loss": loss, "signals": ["check"]}) for name, loss in losses.items()}
+    print(f"| Traffic | {' | '.join(f'{size:,} cases' for size in SIZES)} |\n|{'---|' * (len(SIZES) + 1)}")
+    for name, world in (real | {name: World.made_up(*recipe) for name, recipe in MADE_UP.items()}).items():
+        print(f"| {name} | {' | '.join(cell(world, size, draws) for size in SIZES)} |", flush=True)
+
+
+def print_learned(mbpp, draws):
+    """Policies that learn from text are slow to fit, so they get a fifth of the draws."""
+    if mbpp:
+        print(f"\nOf {draws}, MBPP with its text too, 100 cases: {cell(World(mbpp, {'max_loss': 0.01}), 100, draws)}")
+    answers = World.made_up(an_answers_text, {"max_loss": 0.05}, size=2_000)
+    print(f"Of {draws}, an answer's text, at 5 points, 300 cases: {cell(answers, 300, draws)}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mbpp", nargs="?")
+    parser.add_argument("mbpp", nargs="?", type=Path)
     parser.add_argument("--draws", type=int, default=100)
-    parser.add_argument("--learned", action="store_true", help="the slower traffic, where policies learn from text")
     arguments = parser.parse_args()
-    sizes = SIZES[:2] if arguments.learned else SIZES
+    lines = arguments.mbpp.read_text(encoding="utf-8").split("\n") if arguments.mbpp else []
+    units = [[json.loads(line)] for line in lines if line]
     print(f"Of {arguments.draws} draws: said to be met, falsely / rightly (and if the estimate alone decided)\n")
-    print(f"| Traffic | {' | '.join(f'{size:,} cases' for size in sizes)} |\n|{'---|' * (len(sizes) + 1)}")
-    for name, world in worlds(arguments.mbpp, learned=arguments.learned):
-        rows = (study(world, size, arguments.draws) for size in sizes)
-        cells = (f"{n['shown', 0]} / {n['shown', 1]} ({n['estimate', 0]} / {n['estimate', 1]})" for n in rows)
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print_table(units, arguments.draws)
+    print_learned(units, math.ceil(arguments.draws / 5))

@@ -35,7 +35,9 @@ class GapMeasurer:
         for rest, test, held in self._folds:
             inner, gain = self._held_out(rest), self._gain[rest.table.rows]
             areas = {signal: _area(*_curve(each, gain)) for signal, each in inner.items()}
-            best = max(areas, key=lambda signal: areas[signal] - (signal == "combined") * _LEAD_TO_COMBINE * gain.mean())
+            best = max(
+                areas, key=lambda signal: areas[signal] - (signal == "combined") * _LEAD_TO_COMBINE * gain.mean()
+            )
             picked[best] += 1
             # Signals have scales of their own, so a case goes by where it would stand among the training cases.
             ranks[held] = _standing(self._priorities(rest.table, test)[best], inner[best])

@@ -1,14 +1,13 @@
 """Chooses a policy for a target, from how each recipe did on cases that it was not fitted to."""
 
 from dataclasses import dataclass
-from itertools import takewhile
 
 import numpy as np
 
 from tierroute.benchmarks.calibrate.evaluation.assurance import ROUNDING, Assurance, TargetTest
 from tierroute.benchmarks.calibrate.evaluation.folds import Folds, standard_error
 from tierroute.benchmarks.calibrate.outcomes.table import Array, OutcomeTable
-from tierroute.benchmarks.calibrate.policies.policy import Policy, PolicyOutcomes, Single
+from tierroute.benchmarks.calibrate.policies.policy import Policy, PolicyOutcomes
 from tierroute.benchmarks.calibrate.policies.search import Learners, candidates
 from tierroute.benchmarks.calibrate.report import Target
 from tierroute.benchmarks.statistics.mixes import best_mix
@@ -17,8 +16,8 @@ _ERRORS_OVER_MIX = 2
 """Many recipes are tried, and some that are no better than chance would lead the mix by one standard error."""
 _ERRORS_TO_SPARE = 0.5
 """A threshold that only just passes its own test would often fail on the held-out figures."""
-_KEPT_IN_FAMILY, _KEPT_BY_ANOTHER = 0.5, 0.9
-"""How much of a policy's worth must remain, if one that is shown to meet the target is to take its place."""
+_LEAST_KEPT = 0.5
+"""How much of what a policy is worth must remain, if it is made stricter so that it is shown to meet its target."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,13 @@ class PolicySelector:
         accuracy, cost = self.correct.mean(axis=1), self.cost.mean(axis=1)
         singles = len(self.table.tiers)
         order = list(map(int, np.lexsort((-accuracy, cost) if target.max_cost is None else (cost, -accuracy))))
-        allowed = [index for index in order if may_route or index < singles]
-        first = next((place for place, index in enumerate(allowed) if self._is_eligible(index, target)), None)
-        return self.policies[0 if first is None else self._surer(allowed[first:], target)]
+        for place, index in enumerate(order):
+            if index < singles:
+                if self._meets(index, target):
+                    return self.policies[index]
+            elif may_route and self._meets(index, target) and self._beats_mix(index):
+                return self.policies[self._strict_enough(order[place:], target)]
+        return self.policies[0]
 
     def assurance(self, policy: Policy, target: Target, held_out: PolicyOutcomes) -> Assurance:
         """For one of the `policies`, given the held-out outcomes of the search that picked it."""
@@ -66,23 +69,18 @@ class PolicySelector:
         order = np.lexsort((cost, -accuracy))
         return [self.policies[next(iter(order[cost[order] <= limit]), 0)] for limit in limits]
 
-    def _is_eligible(self, index: int, target: Target) -> bool:
-        return self._meets(index, target) and (index < len(self.table.tiers) or self._beats_mix(index))
-
-    def _surer(self, ranked: list[int], target: Target) -> int:
-        """The best of these that is shown to meet the target, if it is worth nearly as much as the first, or else that.
+    def _strict_enough(self, ranked: list[int], target: Target) -> int:
+        """The first of these, or the best of its family that can be shown to meet the target.
 
         Left at the limit, a threshold would move closer to it with every new case, and never be shown to hold.
         """
-        family, worth = self.policies[ranked[0]].family, self._worth(ranked[0], target)
-        test = TargetTest.of(self.table, target, self.policies)
-        for index in takewhile(lambda index: self._worth(index, target) >= _KEPT_IN_FAMILY * worth, ranked):
-            policy = self.policies[index]
-            is_near = policy.family == family or self._worth(index, target) >= _KEPT_BY_ANOTHER * worth
-            if is_near and self._is_eligible(index, target):
-                spare = 0 if isinstance(policy, Single) else _ERRORS_TO_SPARE
-                if test.errors_inside(policy, self._outcomes(index)) > test.errors_needed(policy) + spare:
-                    return index
+        first, test = self.policies[ranked[0]], TargetTest.of(self.table, target, self.policies)
+        needed, least = test.errors_needed(first) + _ERRORS_TO_SPARE, _LEAST_KEPT * self._worth(ranked[0], target)
+        for index in (index for index in ranked if self.policies[index].family == first.family):
+            if self._worth(index, target) < least:
+                break
+            if test.errors_inside(self.policies[index], self._outcomes(index)) > needed and self._beats_mix(index):
+                return index
         return ranked[0]
 
     def _worth(self, index: int, target: Target) -> float:

@@ -42,8 +42,8 @@ class Learners(NamedTuple):
 
 def candidates(train: OutcomeTable, learners: Learners) -> list[Policy]:
     """The single models come first, in the table's order."""
-    routing = (*_cascades(train, learners.answers), *_by_category(train), *_by_text(train, learners.text))
-    return [*map(Single, train.tiers), *routing]
+    cascades, by_text = _cascades(train, learners.answers), _by_text(train, learners.text)
+    return [*map(Single, train.tiers), *cascades, *_by_category(train), *by_text]
 
 
 def mean_by_name(names: Array, values: Array) -> dict[str, float]:

@@ -42,7 +42,7 @@ class StepRewriter:
             if rung.learned:
                 gain = rung.learned.gain
                 if "agreement" in gain.signals:
-                    self._template.agreement_test(1)  # It raises if the step takes no votes.
+                    self._template.require_votes()
                 field = self._template.score_field(self._fields.score) if "score" in gain.signals else None
                 found[_file(stem, self._entry(model))] = gain.learned_model(field)
         return found
@@ -153,7 +153,8 @@ class StepRewriter:
         if rung.below_score is not None:
             yield {"to": above, "when": {self._template.score_field(self._fields.score): {"lt": rung.below_score}}}
         if rung.below_agreement is not None:
-            yield {"to": above, "when": self._template.agreement_test(rung.below_agreement)}
+            self._template.require_votes()
+            yield {"to": above, "when": {AGREEMENT: {"lt": rung.below_agreement}}}
         if rung.on_answers:
             yield {"to": above, "when": self._template.answer_test(self._fields.answer, rung.on_answers)}
         if rung.on_failed_check:

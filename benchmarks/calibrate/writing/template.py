@@ -10,7 +10,6 @@ from tierroute.benchmarks.compare.trials.variants import variant
 from tierroute.router.router import Router
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.spec import suggest
-from tierroute.steps.outputs.majority import AGREEMENT
 from tierroute.steps.outputs.output_type import WHOLE
 from tierroute.steps.values.json_data import as_text
 from tierroute.steps.values.shapes import Shape
@@ -41,6 +40,7 @@ class WorkflowTemplate:
         self.steps, self._router, self._workflow = steps, router, router.workflow
         self._by_name = {each["name"]: each for each in steps}
         self.name = self._routed(step)
+        self._bypass_learned_checks()
         self.answer, self.check = self._by_name[self.name], self._check_of(self.name)
         tiers = self._tiers_like(self.name)
         self.replaced = {*tiers, *(check["name"] for check in map(self._check_of, tiers) if check)}
@@ -49,6 +49,18 @@ class WorkflowTemplate:
         later = {name for name in self._by_name if self.name in self._workflow.steps_before(name)}
         self.reviews = [each["name"] for each in steps if each["kind"] == "review" and each["name"] in later]
         self.is_first = self.name == self._workflow.first
+
+    def _bypass_learned_checks(self) -> None:
+        """Those that move a case between tiers are an earlier policy's, so each gives its edges back to its answer."""
+        tiers = self._tiers_like(self.name)
+        for tier in tiers:
+            edges = edges_of(answer := self._by_name[tier])
+            check = next((self._by_name[edge["to"]] for edge in edges if edge.keys() == {"to"}), {})
+            if "reject_at" in check and any(edge["to"] in tiers for edge in edges_of(check)):
+                own = [edge for edge in edges if edge["to"] != check["name"]]
+                self._by_name[tier] = answer | {"next": [*own, *(_as_own(edge, tier) for edge in edges_of(check))]}
+                del self._by_name[check["name"]]
+        self.steps = list(self._by_name.values())
 
     def _routed(self, step: str | None) -> str:
         known = list(self._workflow.model_steps)
@@ -145,13 +157,12 @@ class WorkflowTemplate:
         named = [name for name in SCORE_FIELDS if name in numbers][:1]
         return given or self._only("score", named or numbers)
 
-    def agreement_test(self, least: float) -> Data:
+    def require_votes(self) -> None:
         if (self._workflow.model_steps[self.name].votes or 1) == 1:
             raise InputError(
                 f"the policy goes by the agreement of {self.name!r}, which takes no votes. "
                 "Give it the `votes` that it had in the comparison, or calibrate --without agreement"
             )
-        return {AGREEMENT: {"lt": least}}
 
     def answer_test(self, given: str | None, answers: Sequence[str]) -> Data:
         fields = self._fields()
@@ -183,6 +194,11 @@ class WorkflowTemplate:
                 f"could be that. Name one with --{signal}-field, or calibrate --without {signal}"
             )
         return fields[0]
+
+
+def _as_own(edge: Data, step: str) -> Data:
+    tests = {key.removeprefix(f"{step}."): test for key, test in (edge.get("when") or {}).items()}
+    return edge | {"when": tests} if tests else edge
 
 
 def _without(step: Data, keys: Sequence[str]) -> Data:

@@ -195,6 +195,15 @@ def stand_in(request):
     assert found["fitted"]["cost"] < sum(each["cost_usd"] for each in again) / 60 < 1.5 * found["fitted"]["cost"]
 
 
+def test_calibrating_again_replaces_the_learned_check():
+    result, lines = by_all()
+    result.write_workflow("full.yaml", "first.yaml")
+    [note] = result.write_workflow("first.yaml", "again.yaml")
+    assert note.startswith("The policy replaces these edges")
+    assert Path("again.yaml").read_text().count("kind: learned") == 1
+    assert replayed("again.yaml", lines[:20], votes=3) == replayed("first.yaml", lines[:20], votes=3)
+
+
 def test_the_edges_of_the_answer_still_lead_where_they_did():
     edges = "next: [{to: ask, when: {agreement: {lt: 0.5}}}, {to: ask, on: error_refusal}, test]"
     Path("full.yaml").write_text(FULL.replace("next: test", edges) + "  - {name: ask, kind: ask, question: 'Which?'}\n")
