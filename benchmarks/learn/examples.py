@@ -34,6 +34,11 @@ class Example(NamedTuple):
         """What copies of one message have in common."""
         return column_key(self.text)
 
+    @property
+    def unit(self) -> str:
+        """Copies of one message are no more independent than the messages of one group."""
+        return f"text {self.wording}" if self.group is None else f"group {self.group}"
+
 
 class ExampleReader:
     """Reads the training examples and the test examples of one classifier.

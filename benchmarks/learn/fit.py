@@ -1,8 +1,9 @@
-"""Fits the linear classifier. Only this needs scikit-learn."""
+"""Fits the linear classifier, which reads only the terms of a text."""
 
 import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import NamedTuple
 
 from tierroute.benchmarks.learn.examples import Example
 from tierroute.benchmarks.learn.features import MAX_TERMS, TextFeatures
@@ -11,10 +12,22 @@ from tierroute.schemas.errors import InputError, TierrouteError
 from tierroute.steps.kinds.text_features import NEAR
 
 MAX_LABELS = 1_000
+CANDIDATES = 3
 _MAX_WEIGHTS = 12_000_000
 """So that the file stays well within its limit, however many labels there are."""
 _NEAR_SCALE = 0.7
 """Pairs of nearby stems are many and rare, so they are held back more than other terms."""
+
+
+class Fit(NamedTuple):
+    """A classifier with no threshold yet, which is never sure.
+
+    `mistakes` says which of the fitted messages it gets wrong when each is left out, from the surest to the least sure.
+    It is empty where that would be costly to know.
+    """
+
+    model: LearnedModel
+    mistakes: Sequence[bool] = ()
 
 
 def require_scikit_learn() -> None:
@@ -22,16 +35,13 @@ def require_scikit_learn() -> None:
         raise TierrouteError("learning needs scikit-learn: pip install 'tierroute[learn]'")
 
 
-def fit_classifier(examples: Sequence[Example]) -> LearnedModel:
-    """It has no threshold yet, and so is never sure."""
+def fit_classifier(examples: Sequence[Example]) -> Fit:
     import numpy as np
     from sklearn.svm import LinearSVC
 
     texts = [each.text for each in examples]
-    numbers = {label: number for number, label in enumerate(_labels(examples))}
-    features = TextFeatures.fit(texts, pieces=True, max_terms=min(MAX_TERMS, _MAX_WEIGHTS // len(numbers)))
-    if not features.vocabulary.terms:
-        raise InputError("the messages have nothing in common to learn from; give more of them")
+    numbers = {label: number for number, label in enumerate(labels_of(examples))}
+    features = shared_features(texts, min(MAX_TERMS, _MAX_WEIGHTS // len(numbers)))
     scales = np.array([_NEAR_SCALE if term.startswith(NEAR) else 1 for term in features.vocabulary.terms])
     with warnings.catch_warnings():
         # A fit that has not quite converged is calibrated as it is, so the guarantee stands.
@@ -43,16 +53,25 @@ def fit_classifier(examples: Sequence[Example]) -> LearnedModel:
     weights, intercepts = (fitted.coef_ * scales).T, fitted.intercept_
     if len(numbers) == 2:  # scikit-learn then gives only the second label's side.
         weights, intercepts = np.hstack([-weights, weights]), np.hstack([-intercepts, intercepts])
-    return LearnedModel(
+    model = LearnedModel(
         vocabulary=features.vocabulary,
         # Rounded now, so that what is calibrated is what is saved.
         weights=np.ascontiguousarray(weights.astype(np.float16), dtype=np.float32),
         intercepts=tuple(intercepts.tolist()),
         labels=tuple(numbers),
+        candidates=CANDIDATES,
     )
+    return Fit(model)
 
 
-def _labels(examples: Sequence[Example]) -> list[str]:
+def shared_features(texts: Sequence[str], max_terms: int) -> TextFeatures:
+    features = TextFeatures.fit(texts, pieces=True, max_terms=max_terms)
+    if not features.vocabulary.terms:
+        raise InputError("the messages have nothing in common to learn from; give more of them")
+    return features
+
+
+def labels_of(examples: Sequence[Example]) -> list[str]:
     labels = sorted({each.label for each in examples})
     if len(labels) < 2:
         raise InputError(

@@ -88,15 +88,43 @@ def find_threshold(
     on_error, sign = max_missed is None, 1 if accept == "high" else -1
     limit = checked_limit("max_error", max_error) if on_error else checked_limit("max_missed", max_missed)
     cases = _cases([*scores], [*correct], None if groups is None else [*groups], sign)
+    return _threshold(cases, limit, on_error=on_error, sign=sign)
+
+
+def threshold_from(
+    start: int | None, scores: list[float | None], correct: list[bool], groups: list[str], max_error: float
+) -> Threshold:
+    """As `find_threshold`, with a search that starts at that many accepted cases. These cases must not choose it."""
+    return _threshold(_cases(scores, correct, groups, 1), max_error, on_error=True, sign=1, start=start)
+
+
+def likeliest_start(mistakes: Sequence[bool], cases: int, limit: float) -> int:
+    """Where a search on so many cases is likeliest to pass, going by the mistakes of others, from the surest down."""
+    import numpy as np
+
+    accepted = np.arange(1, cases + 1)
+    alike = np.ceil(accepted * len(mistakes) / cases).astype(int)
+    risks = (np.cumsum(mistakes)[alike - 1] + 1) / (alike + 1)
+    return int(np.argmin(chance_of_failing(accepted.tolist(), risks.tolist(), limit))) + 1
+
+
+def chance_of_failing(accepted: Sequence[int], risks: Sequence[float], limit: float) -> list[float]:
+    """The chance that so many accepted cases do not show the limit, if each is wrong at that risk."""
+    from scipy.stats import binom
+
+    return list(binom.sf(binom.ppf(_DOUBT, accepted, limit) - 1, accepted, risks).tolist())
+
+
+def _threshold(cases: list[_Scored], limit: float, *, on_error: bool, sign: int, start: int | None = None) -> Threshold:
     evidence = _one_of_each_group(case for case in cases if on_error or case.wrong)
     cuts, wrong = _cuts(cases), sum(case.wrong for case in cases)
-    shown = _safe_by_error(evidence, limit) if on_error else _safe_by_misses(evidence, cuts, limit)
+    shown = _safe_by_error(evidence, limit, start) if on_error else _safe_by_misses(evidence, cuts, limit)
     # The evidence weighs groups alike. A large group that breaks the limit by itself must not be hidden by that.
     safe = [cut for cut in cuts if cut.score in shown and cut.wrong <= limit * (cut.accepted if on_error else wrong)]
     best = safe[-1] if safe else None
     return Threshold(
         threshold=sign * best.score if best else None,
-        comparison="ge" if accept == "high" else "le",
+        comparison="ge" if sign > 0 else "le",
         risk="error" if on_error else "missed",
         limit=limit,
         coverage=best.accepted / len(cases) if best else 0,
@@ -120,16 +148,17 @@ def checked_limit(name: str, limit: object) -> float:
     return float(limit)
 
 
-def _safe_by_error(evidence: Sequence[_Scored], limit: float) -> set[float]:
+def _safe_by_error(evidence: Sequence[_Scored], limit: float, start: int | None) -> set[float]:
     """Exact binomial tests in a fixed order, from strict to loose, which stop at the first that fails.
 
     So the search spends the 5% only once. But one early mistake would end it, so it starts again at a few places that
     are fixed beforehand. They share the 5%, and a search that reaches the next start carries its share on.
+    A `start` that was chosen from other cases has all of the 5%.
     """
     cuts = _cuts(evidence)
     accepted = [cut.accepted for cut in cuts]
     p_values = _p_values([cut.wrong for cut in cuts], accepted, limit)
-    ranks = _starts(len(evidence), limit)
+    ranks = _starts(len(evidence), limit) if start is None else [start]
     starts = Counter(bisect_left(accepted, rank) for rank in ranks)
     safe, doubt = set(), 0.0
     for index, (cut, p_value) in enumerate(zip(cuts, p_values, strict=True)):

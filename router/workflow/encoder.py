@@ -130,6 +130,8 @@ def _started(graph: bytes, tokenizer: bytes) -> tuple[Any, Any]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4  # Its errors are raised too.
+    # A graph can keep its weights in other files, which no digest covers. This leaves it nowhere to find them.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     splitter = Tokenizer.from_str(tokenizer.decode("utf-8-sig"))
     splitter.padding, splitter.truncation = None, Truncation(_MAX_TOKENS)
     # From bytes, so that what runs is what was hashed.

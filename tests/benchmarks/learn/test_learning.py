@@ -141,3 +141,56 @@ def test_on_banking77_it_answers_70_percent_within_a_limit_of_2_percent(recorded
     assert (result.measured_on, result.cases) == ("test", 3_080)
     assert result.coverage >= 0.70
     assert result.error <= 0.02
+
+
+def test_it_says_how_often_the_guess_that_it_withholds_is_right():
+    tests = messages(300, seed=1)
+    done = command(table("train.csv", messages(800)), "--test", table("test.csv", tests))
+    model = LearnedModel.load("model.json")
+    right = [model.guess(row["text"])[0] == row["label"] for row in tests if model.answer(row["text"]) is None]
+    said = f"{len(right)} messages. Its own guess was right on {sum(right) / len(right):.1%} of them"
+    assert said in " ".join(done.stdout.split())
+
+
+def mislabelled(rows, every, label="other"):
+    return [row if number % every else row | {"label": label} for number, row in enumerate(rows)]
+
+
+def test_a_test_that_breaks_the_limit_beyond_chance_fails_and_writes_no_model():
+    files = [table("train.csv", messages(800)), "--test", table("test.csv", mislabelled(messages(500, 1), 8))]
+    done = command(*files, "--json")
+    report = json.loads(done.stdout)
+    assert (done.exit_code, report["status"], report["model"]) == (1, "limit_broken", None)
+    assert "a label that the model was not fitted on: 63 of 500" in report["reason"]
+    assert "breaks the limit of 5% by more than chance" in command(*files).stdout
+    assert not Path("model.json").exists()
+
+
+@pytest.mark.parametrize("copies", [1, 30])
+def test_an_error_that_chance_explains_is_no_failure_however_often_it_is_copied(copies):
+    tests = mislabelled([row for row in messages(200, 1) if "refund" in row["text"]][:20], 10) * copies
+    result = learn(messages(800), test=tests, max_error=0.05)
+    assert (result.error, result.status, result.reason) == (0.1, "ok", None)
+
+
+def test_the_limit_that_it_suggests_gives_a_model():
+    data = table("train.csv", mislabelled(messages(600), 12, "login"))
+    report = json.loads(command(data, "--max-error", "0.01", "--json").stdout)
+    remedy = report["remedy"]
+    assert (report["status"], report["model"]) == ("no_threshold", None)
+    assert f"at a limit of {remedy['max_error'] * 100:g}%" in report["reason"]
+    again = json.loads(command(data, "--max-error", str(remedy["max_error"]), "--json").stdout)
+    assert (again["status"], again["coverage"]) == ("ok", remedy["coverage"])
+
+
+def test_the_number_of_labels_that_it_suggests_gives_a_model():
+    remedy = learn(messages(200), max_error=0.02).remedy
+    assert 298 < remedy.messages < 5_000
+    assert learn(messages(remedy.messages), max_error=0.02).status == "ok"
+
+
+def test_it_promises_nothing_for_labels_that_the_text_does_not_explain():
+    chance = random.Random(0)
+    result = learn([row | {"label": chance.choice("abcde")} for row in messages(400)], max_error=0.05)
+    assert (result.remedy.max_error, result.remedy.messages) == (None, None)
+    assert "No looser limit" in result.reason

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from scipy.stats import binom
 
 from tierroute import InputError, find_threshold
+from tierroute.benchmarks.threshold.api import likeliest_start, threshold_from
 from tierroute.cli import main
 
 DRAWS = 500
@@ -52,6 +53,22 @@ def test_over_500_draws_the_guarantee_fails_at_most_5_percent_of_the_time(traffi
             failures += true_risks(found, scores, chances)[limit] > 0.05
     assert failures <= MOST_FAILURES
     assert traffic != "a useful score" or thresholds > 0.8 * DRAWS
+
+
+@pytest.mark.parametrize("traffic", TRAFFIC)
+def test_the_guarantee_stands_when_other_cases_choose_the_start(traffic):
+    chances, rng = TRAFFIC[traffic], np.random.default_rng(0)
+    failures = thresholds = 0
+    for _ in range(DRAWS):
+        others, drawn = np.sort(rng.integers(LEVELS, size=(2, 300)))[:, ::-1]
+        start = likeliest_start((rng.random(300) < chances[others]).tolist(), 300, 0.05)
+        correct = rng.random(300) >= chances[drawn]
+        found = threshold_from(start, SCORES[drawn].tolist(), correct.tolist(), [*range(300)], 0.05)
+        if found.threshold is not None:
+            thresholds += 1
+            failures += true_risks(found, SCORES, chances)["max_error"] > 0.05
+    assert failures <= MOST_FAILURES
+    assert traffic != "a useful score" or thresholds > 0.5 * DRAWS
 
 
 def test_a_limit_of_one_percent_takes_299_cases_with_no_miss():
