@@ -12,6 +12,7 @@ _LIMITS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 
 _FAILS_AT_MOST = 0.1
 _MOST_GROWTH = 30
 """So many more labels make another model altogether, of which this one says nothing."""
+_BY_CHANCE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,17 +66,31 @@ def _strictest_that_works(trainer: Trainer, limit: float) -> Trained | None:
 
 
 def _messages_needed(trainer: Trainer, failed: Trained) -> int | None:
-    """Enough to show the limit, if the surest answers stay as good as they were. More labels tend to improve them."""
-    limit, cases = failed.guarantee.limit, one_of_each_group(failed.held_back)
-    ranked = sorted((each for each in cases if each.score), key=lambda each: -(each.score or 0))
-    # The best of all cuts would mostly be luck, so only a few are tried, each with half a mistake added.
-    counts = {round(len(ranked) * tenths / 10) for tenths in range(1, 11)} - {0}
-    cuts = [(n / len(cases), (sum(not each.is_right for each in ranked[:n]) + 0.5) / (n + 1)) for n in counts]
+    """Enough to show the limit, if four times the labels halve the mistakes among the surest answers."""
+    limit = failed.guarantee.limit
+    cuts = _promising_cuts(failed)
     groups = max(trainer.groups, 2 * cases_needed(limit))
     most = groups * _MOST_GROWTH
-    while (groups := math.ceil(groups * 1.25)) <= most:
-        held = trainer.held_back(groups, limit)
-        if any(chance_of_failing([round(held * share)], [risk], limit)[0] <= _FAILS_AT_MOST for share, risk in cuts):
+    while cuts and (groups := math.ceil(groups * 1.25)) <= most:
+        held, shrink = trainer.held_back(groups, limit), math.sqrt(trainer.groups / groups)
+        accepted, risks = [round(held * share) for share, _ in cuts], [risk * shrink for _, risk in cuts]
+        if min(chance_of_failing(accepted, risks, limit)) <= _FAILS_AT_MOST:
             messages = groups * (failed.fitted_on + len(failed.held_back)) / trainer.groups
             return int(float(f"{messages:.2g}"))
     return None
+
+
+def _promising_cuts(failed: Trained) -> list[tuple[float, float]]:
+    """Shares of the surest answers, each with its error. The best of all would mostly be luck, so only a few are tried.
+
+    One that is clearly over the limit is left out: wrong labels may be the cause, which more of them do not cure.
+    """
+    from scipy.stats import binom
+
+    cases, cuts = one_of_each_group(failed.held_back), []
+    ranked = sorted((each for each in cases if each.score), key=lambda each: -(each.score or 0))
+    for count in {len(ranked) * fifths // 5 for fifths in range(1, 6)} - {0}:
+        wrong = sum(not each.is_right for each in ranked[:count])
+        if binom.sf(wrong - 1, count, failed.guarantee.limit) >= _BY_CHANCE:
+            cuts.append((count / len(cases), (wrong + 0.5) / (count + 1)))
+    return cuts
