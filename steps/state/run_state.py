@@ -261,7 +261,7 @@ class RunState:
             caller = self.agent(started.agent)
             caller.subagents.append((started.step, RunState(entry, caller)))
             return
-        owner = self.agent(entry.agent)
+        owner = self if entry.agent == self.header.agent else self.agent(entry.agent)
         if isinstance(entry, _AFTER_A_WAIT):
             owner._working_since = entry.at
             self._shared.resumed_at = self._shared.resumed_at if entry.agent else entry.at
@@ -503,10 +503,11 @@ class RunState:
 
     def _charge_time(self, now: float) -> None:
         """Each agent has its own clock, so a caller pays for the time of branches once, and each branch in full."""
-        for state in self.lineage:
-            seconds, state._working_since = state.unrecorded_seconds(now), now
-            for spend in state._open_spends():
-                spend.seconds += seconds
+        for state in (*self._callers, self):  # This runs for every entry, so it has `unrecorded_seconds` written out.
+            since, state._working_since = state._working_since, now
+            if now > since >= self._shared.resumed_at:
+                state.run_spend.seconds += now - since
+                state.step_spend[state.visit.step if state.visit_is_open else ""].seconds += now - since
 
     def _open_spends(self) -> tuple[Spend, Spend]:
         return self.run_spend, self.step_spend[self.visit.step if self.visit_is_open else ""]
