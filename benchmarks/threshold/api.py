@@ -110,9 +110,10 @@ def likeliest_start(mistakes: Sequence[bool], cases: int, limit: float) -> int:
 
 def chance_of_failing(accepted: Sequence[int], risks: Sequence[float], limit: float) -> list[float]:
     """The chance that so many accepted cases do not show the limit, if each is wrong at that risk."""
+    import numpy as np
     from scipy.stats import binom
 
-    return list(binom.sf(binom.ppf(_DOUBT, accepted, limit) - 1, accepted, risks).tolist())
+    return list(np.ravel(binom.sf(binom.ppf(_DOUBT, accepted, limit) - 1, accepted, risks)).tolist())
 
 
 def _threshold(cases: list[_Scored], limit: float, *, on_error: bool, sign: int, start: int | None = None) -> Threshold:
