@@ -62,6 +62,7 @@ def _environment(folder: Path, url: str, token: str) -> dict[str, str]:
         "ANTHROPIC_API_KEY": token,
         "CLAUDE_CODE_ENTRYPOINT": "sdk-py",
         "CLAUDE_CODE_MAX_RETRIES": "0",
+        "CLAUDE_CODE_MAX_SUBAGENT_SPAWN_DEPTH": "1",
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",  # A `cd` would not outlast a pause, so it outlasts no call.
     }

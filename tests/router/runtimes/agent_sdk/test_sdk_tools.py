@@ -4,14 +4,16 @@ import asyncio
 import base64
 
 import pytest
-from sdk_desk import bash, delegating, desk_in, fixer, is_subagent, read, results_in
+from sdk_desk import bash, delegating, desk_in, fixer, is_subagent, processes_in, read, results_in, until
 from support import refunding
 
-from tierroute import Answer, Budget, Hook, HookOutput, Permissions, Router, tool
+from tierroute import Answer, Budget, Hook, HookOutput, Permissions, Router, TextDelta, ToolEnded, tool
+from tierroute.router.runtimes.agent_sdk import process
 from tierroute.testing import Reply, Simulator, ToolUse
 
 pytestmark = pytest.mark.agent_sdk
 
+DEPTH = "CLAUDE_CODE_MAX_SUBAGENT_SPAWN_DEPTH"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 
 
@@ -216,3 +218,42 @@ def test_one_of_our_own_subagents_is_a_tool_like_any_other(tmp_path):
     desk, sim = desk_in(tmp_path, *script, step={"tools": [clerk]})
     assert desk.run("go", run_id="r").output == "Done."
     assert results_in(sim.requests[2])[0].startswith("r.clerk.")
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_the_sdks_reminders_reach_the_model_as_notes_unless_a_hook_guards_results(tmp_path, monkeypatch, has_hook):
+    """One that it gives at will lists the agents that a subagent could start, if it were let."""
+    environment = process._environment
+    monkeypatch.setattr(process, "_environment", lambda *given: environment(*given) | {DEPTH: "2"})
+    hooks = [Hook("PostToolUse", lambda call: None)] * has_hook
+    desk, sim = desk_in(tmp_path, delegating(), bash("true"), "Seen.", "Done.", hooks=hooks)
+    assert (desk.run("go").output, sim.rejected) == ("Done.", [])
+    assert ("<workflow:reminder>\nAvailable agent types" in sim.requests[2].text) != has_hook
+    assert {message["role"] for message in sim.requests[2].messages} == {"user", "assistant"}
+
+
+def test_a_hook_can_defer_each_call_of_a_turn_and_a_pause_is_no_success(tmp_path, work):
+    hooks = [Hook("PreToolUse", lambda call: HookOutput("defer"))]
+    desk, sim = desk_in(tmp_path, Reply(read("a.txt"), bash("touch b")), "Done.", hooks=hooks)
+    paused = desk.run("go", run_id="r")
+    assert (paused.subtype, len(paused.pending), (work / "b").exists()) == ("paused", 2, False)
+    events = list(desk.stream_resume("r", approve=[item.id for item in paused.pending]))
+    assert [event.call.name for event in events if isinstance(event, ToolEnded)] == ["Read", "Bash"]
+    assert "".join(event.text for event in events if isinstance(event, TextDelta)) == "Done."
+    assert (events[-1].cost_usd, len(sim.requests)) == (sim.bill, 2)
+
+
+def test_a_cancelled_run_ends_its_subagents_shell_and_the_write_is_in_doubt(tmp_path, work):
+    desk, _ = desk_in(tmp_path, delegating(), bash("echo once >> log; sleep 600"), "Slept.", "Done.")
+
+    async def cancelled():
+        running = asyncio.create_task(desk.arun("go", run_id="r"))
+        await asyncio.to_thread(until, (work / "log").exists, 90)
+        running.cancel()
+        await asyncio.wait([running])
+
+    asyncio.run(cancelled())
+    [doubt] = desk.get("r").pending
+    assert (doubt.kind, processes_in(tmp_path)) == ("in_doubt", [])
+    assert desk.resume("r", answers=[Answer(doubt.id, happened=True)]).output == "Done."
+    assert (work / "log").read_text() == "once\n"
