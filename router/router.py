@@ -470,21 +470,21 @@ class Router(Generic[OutputT]):
         return await self._engine.ask(self._engine.archive(tenant).export, run_id)
 
     def delete(self, run_id: str, *, tenant: str | None = None) -> None:
-        """Forget a run, though not what quotas have counted of it. Its id then starts a new run."""
-        self._engine.archive(tenant).delete(run_id)
+        """Forget a run and its hosted sessions, though not what quotas have counted. Its id then starts a new run."""
+        self._engine.archive(tenant).delete(run_id, self._engine.hosted_sessions())
 
     async def adelete(self, run_id: str, *, tenant: str | None = None) -> None:
-        await self._engine.ask(self._engine.archive(tenant).delete, run_id)
+        await self._engine.deleting(partial(self._engine.archive(tenant).delete, run_id))
 
     def prune(self, *, older_than: timedelta, tenant: str | None = None) -> int:
         """Delete the runs that ended, and the chats that fell idle, longer ago than this, and count the runs.
 
         Paused and interrupted runs stay, but for a chat that only waits for its user.
         """
-        return self._engine.archive(tenant).prune(older_than)
+        return self._engine.archive(tenant).prune(older_than, self._engine.hosted_sessions())
 
     async def aprune(self, *, older_than: timedelta, tenant: str | None = None) -> int:
-        return await self._engine.ask(self._engine.archive(tenant).prune, older_than)
+        return await self._engine.deleting(partial(self._engine.archive(tenant).prune, older_than))
 
     def as_tool(self, name: str, description: str, *, max_result_bytes: int = MAX_RESULT_BYTES) -> Tool[[str], OutputT]:
         """This router as a subagent: a tool that takes a `task`, works on it in its own context, and gives its output.

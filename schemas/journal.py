@@ -354,6 +354,9 @@ class CallAnswered(_CallOutcome):
     """The model that answered, if it was not the one asked for."""
     stand_in: str | None = None
     """The id that the request was sent with, if it went to a stand-in."""
+    runtime_usd: _Usd = Decimal(0)
+    """The part of `usd` that is for a hosted session's time. `overshoot_usd` is the part that it took past a budget."""
+    overshoot_usd: _Usd = Decimal(0)
 
 
 @dataclass(kw_only=True)

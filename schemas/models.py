@@ -16,6 +16,7 @@ AS_OF = date(2026, 12, 25)
 REGIONAL_MULTIPLIER = Decimal("1.1")
 GOVCLOUD_MULTIPLIER = Decimal("1.2")
 WEB_SEARCH_USD = Decimal("0.01")
+SESSION_HOUR_USD = Decimal("0.08")
 TIERS = ("haiku", "sonnet", "opus")
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]

@@ -143,6 +143,9 @@ class _WorkflowEstimate:
                 self.warnings += _over_budget(f"{plan.prefix}{step.name}: a typical visit", typical, step.limits)
             for name in (name for name, tool in step.toolbox.items() if tool.calls_models):
                 self.warnings.append(f"{plan.prefix}{step.name}: what its subagent {name} spends is not counted.")
+            if step.is_hosted:
+                left_out = "its runtime fee, its searches and the service's own prompt are not counted"
+                self.warnings.append(f"{plan.prefix}{step.name}: {left_out}, and its budget is a soft cap.")
 
     @property
     def usd_per_run(self) -> float:

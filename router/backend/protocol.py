@@ -93,6 +93,9 @@ class RouterBackend(Backend):
     def region_problem(self, region: str, model_id: str) -> str | None:
         """Why this model's inference cannot be kept in that region, and what to change. Sends nothing."""
 
+    async def admit_hosted_call(self) -> None:
+        """Called in place of `send` for a reserved request that a hosted session makes. It refuses by raising."""
+
     def keeps_region(self, region: str, model: str) -> bool:
         return self.region_problem(region, model) is None
 
@@ -128,3 +131,6 @@ class Wrapper(RouterBackend):
 
     def region_problem(self, region: str, model_id: str) -> str | None:
         return self.wrapped.region_problem(region, model_id)
+
+    async def admit_hosted_call(self) -> None:
+        await self.wrapped.admit_hosted_call()

@@ -116,11 +116,11 @@ class Thread(Generic[OutputT]):
 
     def delete(self) -> None:
         """Forget the chat and all its turns, though not what quotas have counted. Its id then begins a new chat."""
-        delete_chat(self._engine.store, self._chat)
+        delete_chat(self._engine.store, self._chat, self._engine.hosted_sessions())
 
     async def adelete(self) -> None:
         """The async form of `delete`."""
-        await self._engine.ask(self.delete)
+        await self._engine.deleting(lambda sessions: delete_chat(self._engine.store, self._chat, sessions))
 
     @property
     def _local_key(self) -> tuple[int, ChatId]:

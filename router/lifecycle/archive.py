@@ -4,7 +4,7 @@ import heapq
 import json
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import groupby, islice
@@ -12,6 +12,7 @@ from typing import Any, Unpack, get_args
 
 from tierroute.router.lifecycle.chat_deletion import delete_chat, is_idle
 from tierroute.router.lifecycle.deletion import delete_due, delete_run
+from tierroute.router.lifecycle.hosted_sessions import HostedSessions, SessionKept
 from tierroute.router.lifecycle.ownership import belongs_to_another
 from tierroute.router.run.chat_log import ChatId
 from tierroute.router.run.journal import fold, is_as_listed, recover
@@ -105,34 +106,40 @@ class Archive:
         journal = [json.loads(entry_to_json(entry)) for entry in self.journal(run_id)]
         return self.info(run_id).model_dump(mode="json") | {"journal": journal}
 
-    def delete(self, run_id: str) -> None:
+    def delete(self, run_id: str, sessions: HostedSessions) -> None:
         if (info := self.info(run_id)).kind == "thread":
-            delete_chat(self._store, ChatId.of(info))
+            delete_chat(self._store, ChatId.of(info), sessions)
         elif info.thread is not None:
             turn = f"run {run_id!r} is a turn of the chat {info.thread!r}, whose later turns hold its words too"
             raise InputError(f"{turn}; to delete the whole chat, delete {ChatId.of(info).log_id!r}")
         else:
-            delete_run(self._store, run_id)
+            delete_run(self._store, run_id, sessions)
 
-    def prune(self, older_than: timedelta) -> int:
+    def prune(self, older_than: timedelta, sessions: HostedSessions) -> int:
         """Delete the runs that ended, and the chats that fell idle, longer ago than this, and count the runs.
 
-        Those that can go on stay."""
+        Those that can go on stay. So does one whose hosted session cannot be deleted, which is raised at the end."""
         if not isinstance(older_than, timedelta) or older_than < timedelta(0):
             raise InputError(f"older_than must be a timedelta of 0 or more, not {older_than!r}")
         cutoff = datetime.fromtimestamp(max(time.time() - older_than.total_seconds(), 0), UTC)
 
-        return self._prune_chats(cutoff) + self._prune_runs(cutoff)
+        kept: list[SessionKept] = []
+        deleted = self._prune_chats(cutoff, sessions, kept) + self._prune_runs(cutoff, sessions, kept)
+        if kept:
+            raise SessionKept(
+                f"{kept[0]}. In all, {len(kept):,} stayed for such a reason, and {deleted:,} were deleted"
+            )
+        return deleted
 
-    def _prune_chats(self, cutoff: datetime) -> int:
+    def _prune_chats(self, cutoff: datetime, sessions: HostedSessions, kept: list[SessionKept]) -> int:
         deleted = 0
         query = RunQuery(tenant=self._tenant, name=self._name, kinds=("thread",), after=(cutoff, ""))
         for record in (each for each in each_run(self._store, query) if each.updated_at < cutoff):
-            with suppress(RunBusyError):
-                deleted += delete_chat(self._store, ChatId.of(record), lambda infos: is_idle(infos, cutoff))
+            with _going_on(kept):
+                deleted += delete_chat(self._store, ChatId.of(record), sessions, lambda infos: is_idle(infos, cutoff))
         return deleted
 
-    def _prune_runs(self, cutoff: datetime) -> int:
+    def _prune_runs(self, cutoff: datetime, sessions: HostedSessions, kept: list[SessionKept]) -> int:
         def is_old(info: RunInfo | None) -> bool:
             if info is None or self._name not in (None, info.name):  # A fork can have a name that its original lacks.
                 return False
@@ -149,8 +156,8 @@ class Archive:
         query = RunQuery(tenant=self._tenant, name=self._name, after=(cutoff, ""))
         for info in filter(is_old, each_run(self._store, query)):
             if info.run_id not in seen:
-                with suppress(RunBusyError):
-                    gone, judged = delete_due(self._store, info.run_id, is_due)
+                with _going_on(kept):
+                    gone, judged = delete_due(self._store, info.run_id, is_due, sessions)
                     deleted += gone
                     seen.update(judged if judged[1:] else ())
         return deleted
@@ -162,3 +169,14 @@ class Archive:
     def _unknown(self, run_id: str) -> UnknownRunError:
         whose = f" of the tenant {self._tenant!r}" if self._tenant else ""
         return UnknownRunError(f"this store has no run {run_id!r}{whose}")
+
+
+@contextmanager
+def _going_on(kept: list[SessionKept]) -> Iterator[None]:
+    """One run that cannot be deleted now must not keep all the others."""
+    try:
+        yield
+    except RunBusyError:
+        pass
+    except SessionKept as error:
+        kept.append(error)

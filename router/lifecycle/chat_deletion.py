@@ -5,13 +5,16 @@ from contextlib import ExitStack
 from datetime import datetime
 
 from tierroute.router.lifecycle.deletion import delete_run, leased
+from tierroute.router.lifecycle.hosted_sessions import HostedSessions
 from tierroute.router.run.chat_log import ChatId, ChatLog
 from tierroute.router.store import Store
 from tierroute.schemas.journal import ChatClosed
 from tierroute.schemas.runs import OPEN_SUBTYPES, RunInfo
 
 
-def delete_chat(store: Store, chat: ChatId, is_due: Callable[[list[RunInfo]], bool] = lambda _: True) -> int:
+def delete_chat(
+    store: Store, chat: ChatId, sessions: HostedSessions, is_due: Callable[[list[RunInfo]], bool] = lambda _: True
+) -> int:
     """Counts the turns that were deleted. Raises `RunBusyError` while a message is being answered."""
     with leased(store, chat.log_id) as lease:
         log = ChatLog.read(store, chat)
@@ -26,7 +29,7 @@ def delete_chat(store: Store, chat: ChatId, is_due: Callable[[list[RunInfo]], bo
                 return 0
             store.append(lease, *log.add(ChatClosed()))  # In case this is cut short, and leaves only some turns.
         for turn in turns:
-            delete_run(store, turn.run_id)
+            delete_run(store, turn.run_id, sessions)
             store.renew(lease)
         store.delete(lease)
     return len(turns)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from tierroute.router.lifecycle.forks import inherit, relatives
+from tierroute.router.lifecycle.hosted_sessions import HostedSessions
 from tierroute.router.run.journal import fold, info_of, is_as_listed
 from tierroute.router.runtimes.agent_sdk.workspace import remove_workspaces
 from tierroute.router.store import Lease, Store, busy
@@ -15,17 +16,19 @@ from tierroute.steps.tools.past_writes import known_writes
 _LEASE_SECONDS = 60
 
 
-def delete_run(store: Store, run_id: str) -> None:
+def delete_run(store: Store, run_id: str, sessions: HostedSessions) -> None:
     try:
         store.read(run_id)
     except StoreError:  # A damaged run must be removable too.
         with leased(store, run_id) as lease:
             store.delete(lease)
     else:
-        delete_due(store, run_id, lambda state: state.header.run_id == run_id)
+        delete_due(store, run_id, lambda state: state.header.run_id == run_id, sessions)
 
 
-def delete_due(store: Store, run_id: str, is_due: Callable[[RunState], bool]) -> tuple[int, list[str]]:
+def delete_due(
+    store: Store, run_id: str, is_due: Callable[[RunState], bool], sessions: HostedSessions
+) -> tuple[int, list[str]]:
     """Delete a run if it is due, and with it the relatives that are, if it knows of any write.
 
     Gives how many were deleted, and the ids of all that were judged.
@@ -36,13 +39,14 @@ def delete_due(store: Store, run_id: str, is_due: Callable[[RunState], bool]) ->
         if not any(known_writes(state := fold(entries))):
             if is_gone := is_due(state):
                 _require_no_call_in_batch(state)
+                sessions.delete(state)
                 remove_workspaces(state)
                 store.delete(lease)
             return int(is_gone), [run_id]
     # No run of a line can write without the lease on its first.
     with leased(store, state.header.origin or run_id) as first:
         line = relatives(store, state.header, itself=True)
-        return _delete_from(store, line, is_due, first), [each.header.run_id for each in line]
+        return _delete_from(store, line, is_due, first, sessions), [each.header.run_id for each in line]
 
 
 def _require_no_call_in_batch(state: RunState) -> None:
@@ -52,7 +56,9 @@ def _require_no_call_in_batch(state: RunState) -> None:
         raise RunBusyError(f"{run} has a call in a message batch; collect or cancel its batch first")
 
 
-def _delete_from(store: Store, line: list[RunState], is_due: Callable[[RunState], bool], first: Lease) -> int:
+def _delete_from(
+    store: Store, line: list[RunState], is_due: Callable[[RunState], bool], first: Lease, sessions: HostedSessions
+) -> int:
     due = sorted(filter(is_due, line), key=lambda each: each.header.run_id == first.run_id)
     for each in due:
         _require_no_call_in_batch(each)
@@ -64,6 +70,7 @@ def _delete_from(store: Store, line: list[RunState], is_due: Callable[[RunState]
             _hand_over(store, lease, heir, writes)
     for each in due:
         with _unchanged(store, each, first) as lease:
+            sessions.delete(each)
             remove_workspaces(each)
             store.delete(lease)
     return len(due)

@@ -10,6 +10,7 @@ from tierroute.router.approvals.answers import expiries, new_answers
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.lifecycle.driver import Driver, LocalDriver, RunInputs
 from tierroute.router.lifecycle.forks import forked, inherit, relatives_writes
+from tierroute.router.lifecycle.hosted_sessions import HostedSessions
 from tierroute.router.lifecycle.ownership import require_own
 from tierroute.router.lifecycle.resume_checks import Switch, model_switches, require_same
 from tierroute.router.lifecycle.setup import Setup
@@ -42,6 +43,14 @@ class Engine:
 
     def archive(self, tenant: str | None = None) -> Archive:
         return Archive(self.store, tenant, self.setup.name)
+
+    def hosted_sessions(self) -> HostedSessions:
+        return HostedSessions(self.setup.backend, self.setup.agents)
+
+    async def deleting(self, delete: Callable[[HostedSessions], T]) -> T:
+        """Call something that deletes runs, and waits for their hosted sessions to be deleted first."""
+        sessions = self.hosted_sessions()
+        return await sessions.during(lambda: delete(sessions))
 
     def listener(self, emit: Emit | None = None, text_from: Collection[str] | None = None) -> Listener:
         streamed_steps = self.workflow.streamed_steps

@@ -31,6 +31,7 @@ from tierroute.steps.kinds.agent_sdk import AgentSdk
 from tierroute.steps.kinds.base import BaseStep
 from tierroute.steps.kinds.branching import Each, Parallel
 from tierroute.steps.kinds.learned import Learned
+from tierroute.steps.kinds.managed_agent import ManagedAgent
 from tierroute.steps.kinds.model import Classify, Loop, Prompt
 from tierroute.steps.kinds.no_model import Ask, Call, Function
 from tierroute.steps.kinds.review import Review
@@ -39,8 +40,10 @@ from tierroute.steps.tools.tool import Tool
 
 T = TypeVar("T")
 
+_RUNTIMES = (AgentSdk, ManagedAgent)
 KINDS: dict[str, type[BaseStep]] = {
-    kind.kind: kind for kind in (Classify, Loop, Review, Prompt, Call, Function, Ask, Learned, Parallel, Each, AgentSdk)
+    kind.kind: kind
+    for kind in (Classify, Loop, Review, Prompt, Call, Function, Ask, Learned, Parallel, Each, *_RUNTIMES)
 }
 _ROUTER_OPTIONS = (
     "name",

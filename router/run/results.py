@@ -216,6 +216,8 @@ def _receipt_line(step: str, model: str, in_place_of: str | None, attempts: list
         cost_usd=sum([*(reply.usd for reply in replies), *unconfirmed], Decimal(0)),
         unconfirmed_calls=len(unconfirmed),
         unconfirmed_usd=sum(unconfirmed, Decimal(0)),
+        runtime_usd=sum((reply.runtime_usd for reply in replies), Decimal(0)),
+        overshoot_usd=sum((reply.overshoot_usd for reply in replies), Decimal(0)),
         discarded_calls=len(discarded),
         discarded_usd=sum((reply.usd for reply in discarded if isinstance(reply, CallAnswered)), Decimal(0)),
     )

@@ -5,6 +5,7 @@ from itertools import chain, combinations
 
 from tierroute.router.workflow.data_policy import policy_faults
 from tierroute.router.workflow.graph import Workflow, fault_in_branch, within_reach
+from tierroute.router.workflow.hosted_steps import hosted_faults
 from tierroute.router.workflow.rule_checks import rule_faults
 from tierroute.router.workflow.subagent import AgentNode
 from tierroute.schemas.edges import Ref
@@ -30,7 +31,8 @@ class _Unproducible(Exception):
 
 
 def check(root: AgentNode) -> None:
-    for fault in chain(_faults(root.workflow), _size_faults(root), rule_faults(root.workflow), policy_faults(root)):
+    own = chain(_faults(root.workflow), _size_faults(root), rule_faults(root.workflow))
+    for fault in chain(own, hosted_faults(root), policy_faults(root)):
         raise fault
 
 

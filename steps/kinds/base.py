@@ -110,6 +110,8 @@ class BaseStep(Spec, ABC):
     continues_conversation: ClassVar[bool] = False
     model_calls_tools: ClassVar[bool] = False
     """Whether a model writes its tools' arguments and reads their results, as opposed to code."""
+    is_hosted: ClassVar[bool] = False
+    """Whether its requests are made at Anthropic, which keeps them, and where nothing holds them to a reservation."""
     ending_remedy: ClassVar[str] = "give it that `output`"
     """What to do if it would end a run with the wrong type."""
 

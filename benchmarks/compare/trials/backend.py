@@ -123,6 +123,14 @@ class TrialBackend(Wrapper):
         self._keep(key, vars(response) | {"regional_multiplier": str(response.regional_multiplier)} | sent)
         return response
 
+    async def admit_hosted_call(self) -> None:
+        """Its run knows that a refused call was never made, so there is nothing to take off its cost."""
+        refused_usd = self._account.refused_usd
+        try:
+            await self._reserve()
+        finally:
+            self._account.refused_usd = refused_usd
+
     async def _reserve(self) -> None:
         try:
             if not await self._account.reserve():

@@ -1,6 +1,7 @@
 """What can compete in a comparison: a workflow, any callable, or an earlier result."""
 
 import inspect
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,11 +26,13 @@ from tierroute.benchmarks.compare.trials.waves import Waves
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.lifecycle.driver import LocalDriver
 from tierroute.router.lifecycle.engine import Engine
+from tierroute.router.lifecycle.hosted_sessions import SessionKept
 from tierroute.router.router import Router
 from tierroute.router.store.memory import MemoryStore
-from tierroute.router.threads import call_user_code, within
+from tierroute.router.threads import call_user_code, uninterrupted, within
 from tierroute.router.workflow import summary
 from tierroute.router.workflow.graph import Workflow
+from tierroute.router.workflow.hosted_steps import hosted_steps
 from tierroute.schemas.errors import InputError, TierrouteError, describe
 from tierroute.schemas.limits import Budget, DataPolicy
 from tierroute.schemas.money import MONEY, exact_arithmetic
@@ -42,6 +45,7 @@ from tierroute.steps.values.json_data import as_text, digest
 from tierroute.steps.values.shapes import ANYTHING, Shape
 
 _CALLABLE_SECONDS = 600
+logger = logging.getLogger("tierroute")
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,9 @@ class Design(ABC):
     """The cap counts the earlier passes of each design that has this name and outline."""
     data_policies: Sequence[DataPolicy] = ()
     """The limits on where its cases may go."""
+
+    runs_again_in_replay = True
+    """If not, its requests cannot be recorded, and a replay takes its finished trials."""
 
     @property
     def has_drafts(self) -> bool:
@@ -114,6 +121,8 @@ class WorkflowDesign(Design):
         self.fields, self.outline = _output_fields(self._workflow), workflow_outline(self._setup)
         self.shape = Shape.union(map(shape_of, self._workflow.output_types))
         self.data_policies = [policy] if (policy := self._workflow.spec.data_policy) else []
+        self._hosted = hosted_steps(self._setup.agents[0])
+        self.runs_again_in_replay = not self._hosted
         if subagent := self._setup.subagent_with_own_client:
             raise InputError(f"{name}: its subagent {subagent} has a client of its own; give it none")
         if self._workflow.sandbox.writes and self._setup.make_deps and not self._workflow.sandbox.make_deps:
@@ -129,6 +138,8 @@ class WorkflowDesign(Design):
         if names := stubbed_writes(self._workflow):
             remedy = "To have them made, name the tools in the design's `sandbox`."
             yield f"with no sandbox for {', '.join(names)}, calls were not made and got a made-up result. {remedy}"
+        for name in self._hosted:
+            yield f"{name} is hosted, so one request of each trial can pass its budget and the comparison's cap."
 
     def fingerprint(self) -> str:
         return fingerprint(self._setup) + (" in batches" if self._waves else "")
@@ -151,6 +162,8 @@ class WorkflowDesign(Design):
         return self._run_usd + later_turns * later_usd if later_turns else self._run_usd
 
     async def attempt(self, case: Case, repeat: int, recording: Recording, account: Account) -> Trial:
+        if self._hosted:
+            recording.refuse_to_replay(f"{self.name} has no result for case {case.id}, or it has changed")
         backend, store = self._backend(case, repeat, recording, account), MemoryStore()
         setup = replace(self._setup, backend=backend, store=store)
         driver = LocalDriver(setup, function_for(self._workflow), quotas_of=lambda _: ())
@@ -165,6 +178,9 @@ class WorkflowDesign(Design):
                         break
         except InputError as error:
             return Trial(case=case.id, subtype="bad_case", reason=str(error))
+        finally:
+            if self._hosted:
+                await uninterrupted(_delete_sessions(engine))
         backend.finish()
         trial = self._observed(case, [*by_run.values()], [*map(Archive(store).state, by_run)])
         if result.subtype == "success":
@@ -176,6 +192,8 @@ class WorkflowDesign(Design):
             trial.cost_usd = MONEY.subtract(trial.cost_usd or Decimal(0), account.refused_usd)
         elif failure := backend.failure:  # Even if an edge led on from it, the design did not get its chance.
             trial.subtype, trial.reason = "error_api", str(failure)
+        elif outage := next((e for e in result.recovered if self._hosted and e.subtype == "error_api"), None):
+            trial.subtype, trial.reason = "error_api", outage.reason
         return trial
 
     def _observed(self, case: Case, results: Sequence[Result[Any]], states: Sequence[RunState]) -> Trial:
@@ -191,6 +209,8 @@ class WorkflowDesign(Design):
 
 class CallableDesign(Design):
     """It is given a case's text and, if it has a parameter `history`, what was said before."""
+
+    runs_again_in_replay = False
 
     def __init__(self, name: str, fn: Callable[..., Any]) -> None:
         self.name, self._fn, self.shape = name, fn, shape_of(described(return_hint(fn)))
@@ -307,6 +327,16 @@ class SavedDesign(Design):
             why = "it has no such trial" if trial is None else "the case has been edited since"
             return Trial(case=case.id, subtype="not_saved", reason=why)
         return replace(trial)
+
+
+async def _delete_sessions(engine: Engine) -> None:
+    """A trial's store goes with it, and nothing else would know of them."""
+    archive = Archive(engine.store)
+    for info in list(archive.runs()):
+        try:
+            await engine.hosted_sessions().adelete(archive.state(info.run_id))
+        except SessionKept as error:
+            logger.warning("a trial has left a hosted session behind: %s", error)
 
 
 def _own_tools(workflow: Workflow) -> Iterator[Tool[..., Any]]:

@@ -151,7 +151,7 @@ class Runner:
     def _finished(self, slot: _Slot) -> Trial | None:
         """A replay runs workflows again, so that it tests their code as it is now."""
         recording, design = self._recording, slot.design
-        if not recording.is_kept or (recording.replays and not isinstance(design, CallableDesign)):
+        if not recording.is_kept or (recording.replays and design.runs_again_in_replay):
             return None
         trial = self._recorded(slot.key(self._fingerprints[design.name])) or self._filed_by_outline(slot)
         return trial if trial and (recording.replays or trial.subtype not in DROPPED_SUBTYPES) else None

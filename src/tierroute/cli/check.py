@@ -8,6 +8,7 @@ from tierroute.cli.shared.loading import flow_argument, load
 from tierroute.cli.shared.terminal import json_option, say, say_json, say_table
 from tierroute.router.workflow import summary
 from tierroute.router.workflow.dearest_paths import dearest_paths
+from tierroute.router.workflow.hosted_steps import hosted_steps
 from tierroute.router.workflow.model_notes import model_notes
 from tierroute.router.workflow.permission_notes import permission_notes
 from tierroute.router.workflow.stand_in_notes import stand_in_notes
@@ -47,7 +48,8 @@ def check(flow: Path, as_json: bool) -> None:
     say_table(["worst case", "path"], [[dollars(path.usd), " -> ".join(path.steps)] for path in paths], align="<<")
     if not all_listed:
         say(f"  There are too many paths to list. These are the {len(paths)} dearest that were found.")
-    say(f"\nNo run can cost more than {dollars(ceiling)}, at the prices of {AS_OF}.")
+    promise = "The budgets of a run come to" if hosted_steps(root) else "No run can cost more than"
+    say(f"\n{promise} {dollars(ceiling)}, at the prices of {AS_OF}.")
     for note in notes:
         say(f"Note: {note}")
 
@@ -56,6 +58,8 @@ def _notes(root: AgentNode) -> list[str]:
     workflow = root.workflow
     notes = [*model_notes(root), *stand_in_notes(root), *upgrade_notes(root), *tool_notes(root)]
     notes += summary.starved_steps(workflow)
+    terms = "one request can pass any budget, and Anthropic keeps its sessions until their runs are deleted"
+    notes += [f"{name} is hosted: {terms}." for name in hosted_steps(root)]
     for agent in root.agents():
         for name in (name for name, step in agent.workflow.steps.items() if step.server_tools):
             notes.append(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tierroute.steps.kinds.managed_agent import ANSWER_TOOL
 from tierroute.testing.wire.blocks import Json, as_blocks, text_of
 
 
@@ -51,9 +52,10 @@ class Request:
 
     @property
     def schema(self) -> Json | None:
-        """The JSON schema that the answer must fit."""
+        """The JSON schema that the answer must fit. A `ManagedAgent` gives it as that of a tool."""
         output_format = self.body.get("output_config", {}).get("format") or {}
-        return output_format.get("schema")
+        of_tool = (tool.get("input_schema") for tool in self.body.get("tools", ()) if tool.get("name") == ANSWER_TOOL)
+        return output_format.get("schema") or next(of_tool, None)
 
     @property
     def text(self) -> str:

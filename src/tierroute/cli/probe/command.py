@@ -24,10 +24,13 @@ _COLORS = {"pass": "green", "fail": "red", "skipped": "yellow"}
 @click.command()
 @click.option("--max-usd", type=float, default=0.10, show_default=True, help="The cap on the whole probe.")
 @click.option("--batch-api", is_flag=True, help="Check Message Batches too, which can take an hour or more.")
+@click.option("--managed-agents", is_flag=True, help="Check Managed Agents too. One request can pass the cap.")
 @simulate_option
 @base_url_option
 @json_option
-def probe(max_usd: float, batch_api: bool, simulate: bool, base_url: str | None, as_json: bool) -> None:
+def probe(
+    max_usd: float, batch_api: bool, managed_agents: bool, simulate: bool, base_url: str | None, as_json: bool
+) -> None:
     """Check, for a few cents, that the API behaves as tierroute assumes."""
     if not 0 < max_usd < math.inf:
         raise InputError(f"--max-usd must be a number of dollars over 0, not {max_usd:g}")
@@ -36,11 +39,16 @@ def probe(max_usd: float, batch_api: bool, simulate: bool, base_url: str | None,
     server = "the simulator" if simulate else client.base_url.host
     session, found = ProbeSession(client, max_usd), []
     checks = CHECKS | (BatchChecks(session, 0.1 if backend.is_on_this_machine else 10).by_name if batch_api else {})
-    say_aside(f"Running {len(checks)} checks against {server}, for at most {dollars(exact(max_usd))}.")
+    if managed_agents:
+        from tierroute.cli.probe.managed_checks import ManagedChecks
+
+        checks |= ManagedChecks(session).by_name
+    most = dollars(exact(max_usd)) + " and one hosted request" * managed_agents
+    say_aside(f"Running {len(checks)} checks against {server}, for at most {most}.")
     for finding in findings(session, checks):
         found.append(finding)
         if not as_json:
-            _say_finding(finding)
+            _say_finding(finding, max(map(len, checks)))
     ok = not session.reached_cap and all(finding.status != "fail" for finding in found)
     if as_json:
         spend = {"cost_usd": float(session.cost_usd), "max_usd": max_usd, "reached_cap": session.reached_cap}
@@ -60,8 +68,8 @@ def _client(backend: BackendFlags) -> Any:
     return Simulator(respond=stand_in, batch_seconds=0.2).async_client()
 
 
-def _say_finding(finding: Finding) -> None:
-    name = finding.name.ljust(max(map(len, CHECKS)))
+def _say_finding(finding: Finding, width: int) -> None:
+    name = finding.name.ljust(width)
     say(f"  {finding.status:<7}  {name}  {one_line(finding.seen)}", fg=_COLORS[finding.status])
 
 

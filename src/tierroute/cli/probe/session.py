@@ -9,14 +9,16 @@ from typing import Any
 from tierroute.router.backend.protocol import Backend, Body, OnText, Response
 from tierroute.router.backend.sdk import SdkBackend
 from tierroute.router.router import Router
+from tierroute.router.run.journal import fold
 from tierroute.router.store.memory import MemoryStore
 from tierroute.router.threads import wait_for
 from tierroute.schemas.events import Event
 from tierroute.schemas.journal import BatchCollected, CallAnswered, CallReserved
-from tierroute.schemas.limits import Quota
+from tierroute.schemas.limits import Permissions, Quota
 from tierroute.schemas.money import MONEY, exact_arithmetic
 from tierroute.schemas.results import Failure, Result
 from tierroute.steps.kinds.base import BaseStep
+from tierroute.steps.state.run_state import RunState
 
 
 class Skip(Exception):
@@ -96,9 +98,19 @@ class ProbeSession:
         results = list(router.map(messages, batch_api=True, poll_seconds=poll_seconds))
         self.cost_usd = reduce(MONEY.add, (result.cost_usd for result in results), self.cost_usd)
         for result in results:
-            self._note_ending(result)
+            self.note_ending(result)
         entries = (entry for result in results for entry in self._store.read(result.run_id))
         return results, list({each.batch_id for each in entries if isinstance(each, BatchCollected) and each.batch_id})
+
+    def run_hosted(
+        self, step: BaseStep, message: str, rules: Permissions | None, client: Any = None
+    ) -> tuple[Result[Any], RunState]:
+        """Its requests pass through no backend. The caller deletes its session, and then calls `note_ending`."""
+        self.require_in_reach()
+        options: dict[str, Any] = {"store": self._store, "quotas": [self._cap], "retries": 2, "permissions": rules}
+        result: Result[Any] = Router(step, client=client or self.client, **options).run(message)
+        self.cost_usd = MONEY.add(self.cost_usd, result.cost_usd)
+        return result, fold(self._store.read(result.run_id))
 
     def require_in_reach(self) -> None:
         if self._is_cut_off:
@@ -132,9 +144,9 @@ class ProbeSession:
     def _account_for(self, run: ProbeRun) -> None:
         self.exchanges += run.exchanges
         self.cost_usd += run.result.cost_usd
-        self._note_ending(run.result)
+        self.note_ending(run.result)
 
-    def _note_ending(self, result: Result[Any]) -> None:
+    def note_ending(self, result: Result[Any]) -> None:
         self.simulated |= result.simulated
         if isinstance(result, Failure):
             self._is_cut_off = result.cause in ("key_refused", "unreachable")

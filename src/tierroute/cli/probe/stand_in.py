@@ -3,10 +3,16 @@
 import json
 
 from tierroute.cli.probe.checks import COUNT
+from tierroute.steps.kinds.managed_agent import ANSWER_TOOL
 from tierroute.testing import Reply, Request, ToolUse, placeholder
 
 
 def stand_in(request: Request) -> Reply:
+    if "bash" in request.tools:
+        commands = ["echo denied", "echo allowed"][len(request.tool_results) :]
+        return Reply(ToolUse("bash", {"command": commands[0]}) if commands else "allowed")
+    if request.tool_results and ANSWER_TOOL in request.tools:
+        return Reply(ToolUse(ANSWER_TOOL, json.loads(request.tool_results[-1].text)))
     if request.tool_results:
         return Reply.json(json.loads(request.tool_results[-1].text))
     if request.tools:

@@ -13,7 +13,7 @@ from tierroute.cli.runs.costs import cost
 from tierroute.cli.runs.listing import list_runs
 from tierroute.cli.runs.resuming import approve, deny, fork, reply, resolve, resume
 from tierroute.cli.runs.timeline import show_timeline, timeline
-from tierroute.cli.shared.backend import is_simulated
+from tierroute.cli.shared.backend import BackendFlags, base_url_option, is_simulated
 from tierroute.cli.shared.report import show_ending, show_receipt
 from tierroute.cli.shared.run_filters import age_of, chosen_runs, filter_options, name_option
 from tierroute.cli.shared.stored import existing_store, note_needed_flags, store_or_empty, stored_options
@@ -25,7 +25,9 @@ from tierroute.cli.shared.terminal import (
     say_json,
     say_simulated,
 )
+from tierroute.router.backend.sdk import SdkBackend, default_client
 from tierroute.router.lifecycle.archive import Archive
+from tierroute.router.lifecycle.hosted_sessions import HostedSessions
 from tierroute.router.run.results import RunView, receipt_of
 from tierroute.schemas.errors import InputError, UnknownRunError
 from tierroute.schemas.runs import RunInfo, RunSubtype
@@ -123,10 +125,11 @@ def _export_lines(archive: Archive, infos: Iterator[RunInfo]) -> Iterator[str]:
 
 @runs.command()
 @click.argument("run_id")
+@base_url_option
 @stored_options
-def delete(run_id: str, store: Path, tenant: str | None, as_json: bool) -> None:
-    """Forget a run for good, though not what quotas have counted of it."""
-    Archive(existing_store(store), tenant).delete(run_id)
+def delete(run_id: str, base_url: str | None, store: Path, tenant: str | None, as_json: bool) -> None:
+    """Forget a run for good, with its hosted sessions, though not what quotas have counted of it."""
+    Archive(existing_store(store), tenant).delete(run_id, _sessions_at(base_url))
     if as_json:
         say_json({"deleted": 1})
     else:
@@ -136,14 +139,23 @@ def delete(run_id: str, store: Path, tenant: str | None, as_json: bool) -> None:
 @runs.command()
 @click.option("--older-than", metavar="AGE", required=True, help="Such as 90d. The units are s, m, h, d and w.")
 @name_option
+@base_url_option
 @stored_options
-def prune(older_than: str, name: str | None, store: Path, tenant: str | None, as_json: bool) -> None:
+def prune(
+    older_than: str, name: str | None, base_url: str | None, store: Path, tenant: str | None, as_json: bool
+) -> None:
     """Delete the runs that ended longer ago than AGE. Paused and interrupted runs stay."""
     if (age := age_of(older_than)) is None:
         units = "a whole number and one of s, m, h, d or w"
         raise InputError(f"--older-than needs {units}, as in 90d, not {older_than!r}")
-    deleted = Archive(store_or_empty(store), tenant, name).prune(age)
+    deleted = Archive(store_or_empty(store), tenant, name).prune(age, _sessions_at(base_url))
     if as_json:
         say_json({"deleted": deleted})
     else:
         say(f"Deleted {deleted:,} run{'s' * (deleted != 1)}.")
+
+
+def _sessions_at(base_url: str | None) -> HostedSessions:
+    """With no URL, no key is needed until a run turns out to have had a session."""
+    url = BackendFlags(simulate=False, base_url=base_url).base_url
+    return HostedSessions(SdkBackend(default_client(base_url=url)) if url else None)

@@ -214,6 +214,8 @@ def _runtime_noted(entry: journal.RuntimeNoted, state: RunState) -> Iterator[Lin
         yield Line("runtime", f"the working directory is {entry.data['path']}")
     elif entry.name.startswith("subagent "):
         yield Line("runtime", "a subagent started", _words(entry.data["message"]))
+    elif entry.name == "session" and "id" in entry.data:
+        yield Line("runtime", f"the hosted session is {entry.data['id']}")
 
 
 @_tell.register

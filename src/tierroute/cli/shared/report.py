@@ -82,6 +82,11 @@ def show_receipt(receipt: Sequence[ReceiptLine]) -> None:
         header = ["step", "model", "calls", "tokens in", "cached", "out", "cost"]
         say()
         say_table(header, [*map(_receipt_row, receipt), total], align="<<>>>>>")
+    for line in receipt:
+        if line.runtime_usd:
+            say(f"  Of the cost of {line.step}, ${line.runtime_usd:.6f} is for the time that its session ran.")
+        if line.overshoot_usd:
+            say(f"  Of the cost of {line.step}, ${line.overshoot_usd:.6f} was past a budget.", fg="yellow")
 
 
 def call_text(call: ToolCall) -> str:

@@ -123,7 +123,9 @@ class ManagedAgents:
             return {"id": session.id, "type": "session_deleted"}
         if endpoint == "update":
             check_params(asked.body, "SessionUpdateParams")
-            session.set_budget(asked.body["budget"])
+            session.fixed |= {name: asked.body[name] for name in ("title",) if name in asked.body}
+            if "budget" in asked.body:
+                session.set_budget(asked.body["budget"])
             return checked(session.described(), "BetaManagedAgentsSession")
         answer = session.described() if endpoint == "retrieve" else _events_page(session, asked.query)
         self._advance(session)  # Afterwards, so that what follows is seen only by a stream that was open before.

@@ -2,21 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from decimal import ROUND_HALF_UP, Decimal
+from decimal import Decimal
 from typing import NamedTuple, Protocol
 
-from tierroute.schemas.models import WEB_SEARCH_USD
-from tierroute.schemas.money import exact_arithmetic
 from tierroute.testing.api.managed.resources import TOOLSET, now, policies_of
 from tierroute.testing.api.managed.sdk_types import checked_event
+from tierroute.testing.api.managed.tally import Tally
 from tierroute.testing.script import Fault
 from tierroute.testing.wire.blocks import THINKING_TYPES, Json, new_id, text_block
 from tierroute.testing.wire.errors import Rejected
 
-_SECONDS_A_REQUEST, _USD_A_REQUEST = 4.5, Decimal("0.0001")
-"""How long each request is said to keep a session running, and what that costs at $0.08 an hour."""
 _TRIES = 3
-_COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _ERRORS = {429: "model_rate_limited_error", 529: "model_overloaded_error"}
 _CALL_ID_IN = {
     "user.custom_tool_result": "custom_tool_use_id",
@@ -74,12 +70,11 @@ class SimulatedSession:
         self._calls: dict[str, _Call] = {}
         self._stop_reason: str | None = None
         self._hanging: tuple[str, Played] | None = None
-        self._failures = self._searches = 0
-        self._requests: list[Json] = []
-        self._usd = Decimal(0)
+        self._failures = 0
+        self._tally = Tally(models.charge)
 
     def described(self) -> Json:
-        usage = self._usage()
+        usage = self._tally.usage()
         return self.fixed | {
             "status": self.status,
             "usage": usage,
@@ -105,7 +100,7 @@ class SimulatedSession:
     def set_budget(self, budget: Json | None) -> None:
         if not self.fixed.get("budget"):
             raise Rejected("budget_create_only: a budget cannot be added to a session that has none")
-        if budget and int(budget["max_list_cost"]["amount"]) <= self._usd * 100:
+        if self._tally.has_reached(budget):
             raise Rejected("budget_not_raised: the budget must be above what the session has consumed")
         self.fixed["budget"] = budget
         if self.status == "idle" and self._stop_reason == "budget_reached":
@@ -185,16 +180,13 @@ class SimulatedSession:
     def _run_builtin(self, call_id: str, block: Json) -> None:
         self.ran.append({"name": block["name"], "input": block["input"]})
         if block["name"] == "web_search":
-            self._searches += 1
-            self._charge(WEB_SEARCH_USD)
+            self._tally.add_search()
         self._close(call_id, f"This is a simulated result of {block['name']}. Nothing was run.", is_error=False)
 
     def _ask_model(self) -> None:
         start = self.emit("span.model_request_start")
         played = self._models.play(self._request())
-        self._add_cost(played.usd)
-        self._charge(_USD_A_REQUEST)
-        self._requests.append({name: (played.message or {}).get("usage", {}).get(name) or 0 for name in _COUNTS})
+        self._tally.add_request(played.message["usage"] if played.message else {}, played.usd)
         if played.fault and played.fault.kind == "hang":
             self._hanging = start, played
         elif played.fault or not played.message:
@@ -207,7 +199,7 @@ class SimulatedSession:
             self._after(played.message)
 
     def _end_request(self, start: str, played: Played) -> None:
-        usage, is_error = self._requests[-1], played.fault is not None
+        usage, is_error = self._tally.requests[-1], played.fault is not None
         self.emit("span.model_request_end", model_request_start_id=start, model_usage=usage, is_error=is_error)
 
     def _request(self) -> Json:
@@ -308,7 +300,7 @@ class SimulatedSession:
 
     def _idle(self, reason: str, **more: Json) -> None:
         self.status, self._stop_reason = "idle", reason
-        self.emit("session.usage", usage=self._usage(), budget=self.fixed.get("budget"))
+        self.emit("session.usage", usage=self._tally.usage(), budget=self.fixed.get("budget"))
         waiting = {"event_ids": self._waiting} if reason == "requires_action" else {}
         self.emit("session.status_idle", stop_reason={"type": reason, **waiting}, **more)
 
@@ -322,31 +314,6 @@ class SimulatedSession:
     def _waiting(self) -> list[str]:
         return [call_id for call_id, call in self._calls.items() if call.awaits]
 
-    # Money.
-
     @property
     def _is_at_budget(self) -> bool:
-        budget = self.fixed.get("budget")
-        return bool(budget and self._usd * 100 >= int(budget["max_list_cost"]["amount"]))
-
-    def _charge(self, usd: Decimal) -> None:
-        self._models.charge(usd)
-        self._add_cost(usd)
-
-    @exact_arithmetic
-    def _add_cost(self, usd: Decimal) -> None:
-        self._usd += usd
-
-    def _usage(self) -> Json:
-        total = {name: sum(each[name] for each in self._requests) for name in _COUNTS}
-        written = {
-            "ephemeral_5m_input_tokens": total.pop("cache_creation_input_tokens"),
-            "ephemeral_1h_input_tokens": 0,
-        }
-        cents = (self._usd * 100).to_integral_value(ROUND_HALF_UP)
-        return total | {
-            "cache_creation": written,
-            "active_seconds": len(self._requests) * _SECONDS_A_REQUEST,
-            "list_cost": {"amount": str(int(cents)), "currency": "USD"},
-            "server_tool_use": {"web_search_requests": self._searches},
-        }
+        return self._tally.has_reached(self.fixed.get("budget"))

@@ -1,0 +1,1 @@
+"""Managed Agents: a step's visit as a session that Anthropic hosts."""
