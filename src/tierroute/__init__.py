@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from tierroute.benchmarks.paths.api import tool_paths as tool_paths
     from tierroute.benchmarks.threshold.api import Threshold as Threshold
     from tierroute.benchmarks.threshold.api import find_threshold as find_threshold
+    from tierroute.benchmarks.tune.api import atune as atune
+    from tierroute.benchmarks.tune.api import tune as tune
+    from tierroute.benchmarks.tune.tuning import Tuning as Tuning
     from tierroute.router.backend.errors import ApiFailure as ApiFailure
     from tierroute.router.backend.protocol import Backend as Backend
     from tierroute.router.backend.protocol import Response as Response
@@ -241,6 +244,7 @@ _HOMES = {
     "ToolStarted": "schemas.events",
     "Trial": "benchmarks.compare.results.trial",
     "TurnUpgraded": "schemas.events",
+    "Tuning": "benchmarks.tune.tuning",
     "UnknownRunError": "schemas.errors",
     "Upgrade": "schemas.upgrade",
     "Unscored": "benchmarks.compare.trials.designs",
@@ -248,6 +252,7 @@ _HOMES = {
     "WorkflowError": "schemas.errors",
     "Write": "schemas.results",
     "acompare": "benchmarks.compare.api",
+    "atune": "benchmarks.tune.api",
     "calibrate": "benchmarks.calibrate.api",
     "compare": "benchmarks.compare.api",
     "find_threshold": "benchmarks.threshold.api",
@@ -260,6 +265,7 @@ _HOMES = {
     "spending": "router.wrap.api",
     "tool": "steps.tools.tool",
     "tool_paths": "benchmarks.paths.api",
+    "tune": "benchmarks.tune.api",
     "variant": "benchmarks.compare.trials.variants",
     "wrap": "router.wrap.api",
 }

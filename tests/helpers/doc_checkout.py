@@ -32,6 +32,8 @@ SHORTER = {
     "tests/helpers/audit_study.py": "--draws 10",
     "tests/helpers/recommendation_study.py": "--draws 10",
     "tests/helpers/statistics_study.py": "--draws 10",
+    "tests/helpers/tune_mbpp.py": "--cases 40",
+    "tests/helpers/tune_study.py": "--draws 2",
     "tests/helpers/upgrade_study.py": "--conversations 3",
 }
 

@@ -27,6 +27,7 @@ _SUMMARIES = {
     "run": "Route one message, or each row of a table.",
     "runs": "See, answer, resume and remove stored runs.",
     "threshold": "Find a threshold on a score, with a guarantee.",
+    "tune": "Find the model and the effort for every step.",
     "worker": "Drive submitted runs, as one of many machines.",
 }
 
