@@ -31,6 +31,7 @@ SHORTER = {
     "perf/wrap_overhead.py": "--rounds 2",
     "tests/helpers/audit_study.py": "--draws 10",
     "tests/helpers/recommendation_study.py": "--draws 10",
+    "tests/helpers/calibration_study.py": "--draws 1",
     "tests/helpers/statistics_study.py": "--draws 10",
     "tests/helpers/tune_mbpp.py": "--cases 40",
     "tests/helpers/tune_study.py": "--draws 2",
