@@ -23,6 +23,7 @@ SHORTER = {
     "perf/overhead.py": "--rounds 2",
     "perf/outage.py": "--runs 1",
     "perf/compare_scale.py": "--cases 50",
+    "perf/learned_study.py": "--labels 300 --draws 1",
     "perf/many_machines.py": "--runs 40 --lease-seconds 8",
     "perf/audit_at_scale.py": "--runs 2000",
     "perf/runs_at_scale.py": "--runs 2000",
@@ -54,9 +55,13 @@ def filled_in(command, clone):
 
 
 def environment(command, clone):
-    """Only an install is told how to reach the package index, and nothing is given a key."""
+    """Only an install is told how to reach the package index, and only embeddings the hub. Nothing is given a key."""
     own = {"PATH": f"{clone / '.venv' / 'bin'}{os.pathsep}{os.environ['PATH']}", "HOME": str(clone.parent)}
     for_pip = {name: value for name, value in os.environ.items() if re.match(r"(?i)PIP_|SSL_|HOME$|\w+_proxy$", name)}
+    if re.search("embeddings|learned_study", command):
+        return own | {
+            name: value for name, value in os.environ.items() if re.match(r"(?i)HF_HUB_|SSL_|\w+_proxy$", name)
+        }
     return own | for_pip if command.startswith(("pip ", "make ")) else own
 
 
