@@ -51,7 +51,7 @@ def remedies(train: Rows, _: Rows, labels: int, draws: int) -> None:
     for seed in range(draws):
         result = learn(sample(train, labels, seed), max_error=LIMIT, embeddings=True)
         print(f"draw {seed}: {result.remedy or summary(result)}", flush=True)
-        if result.remedy and result.remedy.messages and result.remedy.messages <= len(train):
+        if result.remedy and result.remedy.messages and result.remedy.messages <= min(len(train), 10 * labels):
             again = learn(sample(train, result.remedy.messages, seed), max_error=LIMIT, embeddings=True)
             print(f"  with that many: {summary(again)}", flush=True)
 
