@@ -118,6 +118,7 @@ if TYPE_CHECKING:
     from tierroute.steps.hooks import HookEvent as HookEvent
     from tierroute.steps.hooks import HookInput as HookInput
     from tierroute.steps.hooks import HookOutput as HookOutput
+    from tierroute.steps.kinds.agent_sdk import AgentSdk as AgentSdk
     from tierroute.steps.kinds.base import BaseStep as BaseStep
     from tierroute.steps.kinds.branching import Each as Each
     from tierroute.steps.kinds.branching import Parallel as Parallel
@@ -139,6 +140,7 @@ if TYPE_CHECKING:
     from tierroute.steps.user_context import Context as Context
 
 _HOMES = {
+    "AgentSdk": "steps.kinds.agent_sdk",
     "Answer": "schemas.messages",
     "Answered": "schemas.results",
     "ApiFailure": "router.backend.errors",

@@ -10,8 +10,7 @@ import crash_desk
 import psutil
 from support import scripted
 
-from tierroute import Permissions, Router, SqliteStore
-from tierroute.steps.kinds.agent_sdk import AgentSdk
+from tierroute import AgentSdk, Permissions, Router, SqliteStore
 from tierroute.testing import Simulator, ToolUse
 
 ALL = ["Read", "Glob", "Grep", "Edit", "Write", "Bash", "Agent"]

@@ -8,7 +8,7 @@ from crash_desk import WRITES, crash
 from places import ROOT
 from sdk_desk import SdkDesk, start_fork_server
 
-from tierroute.steps.kinds.agent_sdk import AgentSdk
+from tierroute import AgentSdk
 
 pytestmark = pytest.mark.agent_sdk
 

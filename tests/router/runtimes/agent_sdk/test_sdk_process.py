@@ -26,9 +26,8 @@ from sdk_desk import (
 )
 from support import scripted, skip_outside_ci
 
-from tierroute import Answer, Each, Function, Ref, Router, tool
+from tierroute import AgentSdk, Answer, Each, Function, Ref, Router, tool
 from tierroute.router.runtimes.agent_sdk.process import EXECUTABLE
-from tierroute.steps.kinds.agent_sdk import AgentSdk
 from tierroute.testing import Reply, Simulator, ToolUse
 
 pytestmark = pytest.mark.agent_sdk

@@ -11,6 +11,7 @@ from sdk_desk import ALL, BYPASS, bash, fixer, read
 from support import scripted
 
 from tierroute import (
+    AgentSdk,
     Case,
     Loop,
     Permissions,
@@ -23,7 +24,6 @@ from tierroute import (
     forecast,
     variant,
 )
-from tierroute.steps.kinds.agent_sdk import AgentSdk
 from tierroute.testing import Reply, Simulator, ToolUse
 
 CASES = [Case(id=f"c{n}", text=f"Case {n}.", expected={"output": "Done."}) for n in range(2)]
