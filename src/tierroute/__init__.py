@@ -127,6 +127,7 @@ if TYPE_CHECKING:
     from tierroute.steps.kinds.custom.step import Step as Step
     from tierroute.steps.kinds.learned import Learned as Learned
     from tierroute.steps.kinds.linear_model import Prediction as Prediction
+    from tierroute.steps.kinds.managed_agent import ManagedAgent as ManagedAgent
     from tierroute.steps.kinds.model import Classify as Classify
     from tierroute.steps.kinds.model import Loop as Loop
     from tierroute.steps.kinds.model import Prompt as Prompt
@@ -188,6 +189,7 @@ _HOMES = {
     "Learning": "benchmarks.learn.api",
     "LeaseLostError": "schemas.errors",
     "Loop": "steps.kinds.model",
+    "ManagedAgent": "steps.kinds.managed_agent",
     "McpServer": "router.mcp.server",
     "MemoryStore": "router.store.memory",
     "Message": "schemas.messages",

@@ -2,8 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from tierroute import Permissions, Router
-from tierroute.steps.kinds.managed_agent import ManagedAgent
+from tierroute import ManagedAgent, Permissions, Router
 from tierroute.testing import Simulator, ToolUse
 
 ACCEPTS = ["soft_cap", "retention"]

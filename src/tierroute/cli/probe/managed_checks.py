@@ -155,7 +155,7 @@ class ManagedChecks:
             return {"code": self._code}
 
         # New, so that no cache has it, and long enough to cost over a cent and a half.
-        padding = " ".join(secrets.token_hex(3) for _ in range(3000 if is_capped else 0))
+        padding = f"Probe {secrets.token_hex(4)}. " + "The lockers are blue. " * (1000 if is_capped else 0)
         step = ManagedAgent("locker", model=model, prompt=padding, tools=[open_locker], output=Locker, **_SMALL)
         return self._run(model, step, client=self._session.client.with_middleware(_TightCap()) if is_capped else None)
 

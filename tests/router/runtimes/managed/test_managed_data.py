@@ -5,12 +5,13 @@ from datetime import timedelta
 
 import anthropic
 import pytest
-from hosted import ACCEPTS, ManagedAgent, desk, hosted
+from hosted import ACCEPTS, desk, hosted
 
 from tierroute import (
     Backend,
     DataPolicy,
     Loop,
+    ManagedAgent,
     MemoryStore,
     Parallel,
     Permissions,

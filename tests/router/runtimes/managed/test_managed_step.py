@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from hosted import ACCEPTS, BYPASS, ManagedAgent, Report, answer, bash, desk, events, hosted, read
+from hosted import ACCEPTS, BYPASS, Report, answer, bash, desk, events, hosted, read
 from support import refunding
 
 from tierroute import (
@@ -12,6 +12,7 @@ from tierroute import (
     Edge,
     Hook,
     HookOutput,
+    ManagedAgent,
     Parallel,
     Permissions,
     Prompt,

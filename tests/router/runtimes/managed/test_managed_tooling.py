@@ -85,6 +85,11 @@ def test_the_probe_passes_on_the_simulator_and_leaves_no_session(cli, monkeypatc
     ("check", "target", "broken"),
     [
         ("session_listing", "endpoints.ManagedAgents._list", lambda *_: {"data": []}),
+        (
+            "session_confirmation",
+            "session.SimulatedSession._run_builtin",
+            lambda self, call, _: self._close(call, "No."),
+        ),
         ("session_budget", "session.SimulatedSession._is_at_budget", False),
         ("session_usage", "tally._SECONDS_A_REQUEST", 0),
         ("session_deletion", "session.SimulatedSession.delete", lambda _: None),
