@@ -170,5 +170,6 @@ async def _within(seconds: float, sending: Awaitable[CallAnswered]) -> CallAnswe
 def within_model_limit(call: ModelCall) -> OutputTokenRange:
     limit = call.model.max_output_tokens
     if call.output.least > limit:
-        raise StepFailed("error_truncated", f"{call.model_id} gives {limit:,} tokens at most")
+        needed = f"this call needs room for {call.output.least:,}"
+        raise StepFailed("error_truncated", f"{call.model_id} gives {limit:,} tokens at most, and {needed}")
     return OutputTokenRange(min(call.output.wanted, limit), call.output.least)

@@ -200,8 +200,9 @@ assert_type(create_claim("AO-1"), str)
 
 
 def test_the_first_examples_pass_a_strict_type_checker_which_narrows_their_results(tmp_path):
-    pages = [ROOT / "README.md", ROOT / "docs" / "guides" / "steps.md"]
-    examples = [next(block.text for block in blocks(page) if block.language == "python") for page in pages]
+    readme, steps = ROOT / "README.md", ROOT / "docs" / "guides" / "steps.md"
+    examples = [block.text for block in blocks(readme) if block.language == "python"]
+    examples.append(next(block.text for block in blocks(steps) if block.language == "python"))
     (tmp_path / "app.py").write_text("\n".join([*examples, TYPED]))
     checked = subprocess.run(
         [sys.executable, "-m", "mypy", tmp_path / "app.py"], cwd=ROOT, capture_output=True, text=True

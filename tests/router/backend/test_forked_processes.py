@@ -189,9 +189,11 @@ def test_an_async_client_that_only_the_app_had_used_on_its_own_loop(server):
 
 
 IMPORTED_AFTER_THE_FORK = """
-import os, sys, anthropic
+import os, sys, anthropic, httpx2
 
-client = anthropic.Anthropic(api_key="dummy", base_url=sys.argv[1])
+# On a busy machine, the child's imports outlast the few seconds for which an idle connection is kept.
+http_client = anthropic.DefaultHttpxClient(limits=httpx2.Limits(keepalive_expiry=90))
+client = anthropic.Anthropic(api_key="dummy", base_url=sys.argv[1], http_client=http_client)
 
 def ask(text):
     message = {"role": "user", "content": [{"type": "text", "text": text}]}
