@@ -86,13 +86,15 @@ class TargetTest:
     def _errors_under(self, limit: float, policy: Policy, cost: Array) -> float:
         """Few cases can miss the long tail of costs. So the variance is that of a mean which the tail has raised."""
         table, slack = self.table, limit - float(cost.mean())
-        dearest = max(cost.max(), np.sum([table.tiers[model].cost for model in policy.models], axis=0).max())
-        if dearest - cost.mean() <= ROUNDING and slack >= -ROUNDING:  # Every case costs the same.
+        longest_way = np.sum([table.tiers[model].cost for model in policy.models], axis=0)
+        # What a case costs on average where the money goes, were every model called.
+        dear = longest_way @ longest_way / (longest_way.sum() or 1)
+        if dear - cost.mean() <= ROUNDING and slack >= -ROUNDING:  # Every case costs the same.
             return np.inf
         if slack <= 0:
             return 0
         typical_share = np.square(np.bincount(table.group) / len(table)).sum()
-        unseen = slack * (dearest - cost.mean()) * typical_share
+        unseen = slack * (dear - cost.mean()) * typical_share
         return float(slack / np.sqrt(standard_error(cost, table.group) ** 2 + unseen))
 
 
