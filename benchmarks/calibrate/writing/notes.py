@@ -65,11 +65,14 @@ def renaming_notes(policy: Policy, template: WorkflowTemplate, data: Data, out: 
             yield f"{data['module']} mentions {name!r}, which is no step's name any more. In a check, use ctx.previous."
 
 
-def header_comment(result: CalibrationReport, source: Path, notes: list[str], *, is_whole_policy: bool) -> str:
+def header_comment(
+    result: CalibrationReport, source: Path, notes: list[str], *, is_whole_policy: bool, has_check: bool
+) -> str:
     facts = words.facts(result)
     labels = ("Policy", "Target", "Held out", "Accuracy", "Cost") if is_whole_policy else ("Policy",)
-    said = [f"{label}: {facts[label]}." for label in labels]
-    if not is_whole_policy:
+    is_as_measured = is_whole_policy and not (has_check and result.chosen.rejected)
+    said = [f"{label}: {facts[label]}." for label in labels if is_as_measured or label != "Target"]
+    if not is_as_measured:
         said.append(f"The target, {words.target(result)}, is not shown to be met by this workflow.")
     elif not result.target_met:
         said.insert(0, f"{words.doubt(result)} Check it on new cases with `tierroute compare` before you rely on it.")

@@ -30,7 +30,11 @@ def write_workflow(
     steps, learned_models = rewrite.steps(out.stem), rewrite.learned_models(out.stem)
     notes = [*policy_notes(result, router, template), *renaming_notes(policy, template, data, out)]
     heading = header_comment(
-        result, source, notes, is_whole_policy=router.workflow.model_steps.keys() <= {*template.replaced}
+        result,
+        source,
+        notes,
+        is_whole_policy=router.workflow.model_steps.keys() <= {*template.replaced},
+        has_check=bool(template.check),
     )
     with ExitStack() as undo:
         create(out, heading + as_yaml(data | {"steps": steps}), undo)

@@ -129,6 +129,7 @@ def test_a_check_that_would_reject_right_answers_stays_and_what_it_costs_is_said
     lost = round(150 * (result.fitted.accuracy - replayed("new.yaml", lines)[0]))
     assert lost > 0
     assert f"In {lost} of 150 cases it rejects" in note
+    assert "is not shown to be met by this workflow" in Path("new.yaml").read_text()
 
 
 def with_a_higher_tier(then):
