@@ -147,10 +147,11 @@ class ManagedAgent(RuntimeStep):
         return ("model", "effort", "budget")
 
     def with_option(self, option: str, value: Any) -> Self:
-        """A variant gives back the whole toolbox, of which the built-ins are in `builtins` already."""
-        return super().with_option(
-            option, [t for t in value if not isinstance(t, Builtin)] if option == "tools" else value
-        )
+        if option in ("max_tokens", "thinking"):  # A variant can ask these of every step at once.
+            raise self.fault(f"a hosted session takes no {option}; name the steps that are to change")
+        if option == "tools":  # It gives back the whole toolbox, of which the built-ins are in `builtins` already.
+            value = [tool for tool in value if not isinstance(tool, Builtin)]
+        return super().with_option(option, value)
 
     def with_only_model(self, model: str) -> Self:
         return replace(self, model=model)

@@ -47,8 +47,9 @@ class Spending:
     @property
     def next_input(self) -> int:
         """The tokens that the next request will have, but for those that it is yet to be sent."""
-        used = self._history.requests and self._history.requests[-1]["model_usage"]
-        return HIDDEN_TOKENS + (sum(used.get(name) or 0 for name in (*_INPUTS, "output_tokens")) if used else 0)
+        usages = (request["model_usage"] for request in reversed(self._history.requests))
+        sizes = (sum(used.get(name) or 0 for name in (*_INPUTS, "output_tokens")) for used in usages)
+        return HIDDEN_TOKENS + next(filter(None, sizes), 0)  # One that was turned away has no size.
 
     async def reserve(self, input_tokens: int) -> None:
         """For the next request, unless that has been done. Raises `StepFailed` if there is no room for it."""

@@ -5,8 +5,8 @@ from decimal import Decimal
 import pytest
 from hosted import BYPASS, bash, desk, hosted
 
-from tierroute import Budget, DataPolicy, Edge, Prompt, Quota, Router
-from tierroute.testing import Reply, Simulator, ToolUse
+from tierroute import Budget, DataPolicy, Edge, Parallel, Prompt, Quota, Router
+from tierroute.testing import Fault, Reply, Simulator, ToolUse
 
 
 def lookups(count, tokens=2000):
@@ -63,6 +63,23 @@ def test_a_session_that_goes_on_by_itself_is_held_by_its_own_cap(limits):
     assert (
         Decimal("0.2") < result.cost_usd == sim.bill < Decimal("0.25") + Decimal("0.01") + sim.bill / len(sim.requests)
     )
+
+
+def test_sessions_side_by_side_take_turns_under_one_budget():
+    sim = Simulator(respond=lambda request: "Done" if request.tool_results else bash("ls"))
+    step = Parallel("all", branches={name: hosted(builtins=["bash"]) for name in "abcd"})
+    router = Router(step, client=sim.async_client(), permissions=BYPASS, budget=Budget(usd=0.11))
+    result = router.run("Hi")
+    assert (result.subtype, result.cost_usd, len(result.writes)) == ("success", sim.bill, 4)
+    router.delete(result.run_id)
+    assert all(session.is_deleted for session in sim.sessions)
+
+
+def test_a_request_that_was_turned_away_does_not_shrink_the_next_reservation(shop):
+    router, _ = desk(hosted(shop.tools), *lookups(1, tokens=9000), *[Fault.status(529)] * 3, "Done")
+    result = router.resume(router.run("Hi").run_id)
+    reserved = [entry for entry in router.export(result.run_id)["journal"] if entry["kind"] == "call_reserved"]
+    assert (result.unwrap(), reserved[-1]["input_tokens"] > 9000) == ("Done", True)
 
 
 def test_with_no_room_for_a_request_no_session_is_made():

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from hosted import ACCEPTS, BYPASS, Report, answer, bash, desk, events, hosted, read
-from support import refunding
+from support import refunding, ruling
 
 from tierroute import (
     Answer,
@@ -16,6 +16,7 @@ from tierroute import (
     Parallel,
     Permissions,
     Prompt,
+    Review,
     Router,
     SqliteStore,
     tool,
@@ -103,6 +104,13 @@ def test_it_can_be_a_branch_and_have_a_subagent_under_a_tight_budget():
                        "Helped", "Done", budget=Budget(usd=0.07, seconds=20))  # fmt: skip
     result = router.run("Hi")
     assert (result.unwrap(), result.cost_usd) == ({"a": "Done"}, sim.bill)
+
+
+def test_a_review_reads_its_draft_and_its_tool_calls(shop):
+    steps = [hosted(shop.tools, output=Report, next="review"), Review("review")]
+    router, sim = desk(steps, LOOKUP, answer(1), ruling("upheld"), budget=Budget(usd=0.5))
+    assert router.run("Hi").unwrap() == Report(refunded=1)
+    assert '"price":99' in sim.requests[-1].text
 
 
 def test_a_second_visit_has_a_new_session():

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 from hosted import Report, hosted
 
-from tierroute import Case, Loop, Router, StaleRecordingError, compare, variant
+from tierroute import Case, InputError, Loop, Router, StaleRecordingError, compare, variant
 from tierroute.cli import main
 from tierroute.cli.probe.stand_in import stand_in
 from tierroute.testing import Reply, Simulator, placeholder
@@ -99,6 +99,11 @@ def test_the_probe_fails_on_a_service_that_breaks_an_assumption(cli, monkeypatch
     monkeypatch.setattr(f"tierroute.testing.api.managed.{target}", broken)
     found = json.loads(cli("probe", "--managed-agents", "--simulate", "--json", exit_code=1))
     assert [each["name"] for each in found["checks"] if each["status"] == "fail"] == [check]
+
+
+def test_a_variant_of_an_option_that_the_service_lacks_is_refused():
+    with pytest.raises(InputError, match="takes no max_tokens"):
+        variant(Router(hosted()), {"*.max_tokens": 100})
 
 
 def designs(sim, shop):
