@@ -146,13 +146,14 @@ async def atune(
     if given.goal_name == "cost" and (doubt := too_few_for_a_tie(parts, given.margin)):
         say(doubt)
     max_cost = None if given.max_cost is None else float(given.max_cost)
+    await router.setup.backend.open()  # A missing key shows before any file is made.
+    if scored.judging:
+        await scored.judging.open()
     with _recording(given.record) as recording:
         # Another workflow or other cases have a cap of their own, though they share what replies they can.
         account = digest(ALL_DESIGNS, original.outline, sorted(case.digest for case in scored.cases))
         spending = SharedSpending(given.max_usd, recording, account)
         waves = _waves(router, scored, spending, given) if given.batch_api else None
-        if scored.judging:
-            await scored.judging.open()
         if waves:
             await waves.collect_earlier()
         spending.count_earlier_passes()

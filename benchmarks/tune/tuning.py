@@ -13,6 +13,7 @@ from tierroute.benchmarks.compare.results.wording import listed
 from tierroute.benchmarks.pages.formatting import usd
 from tierroute.benchmarks.tune.designs.files import raised_budgets, write_tuned, write_variant
 from tierroute.benchmarks.tune.designs.options import untuned
+from tierroute.benchmarks.tune.designs.replacing import Heading
 from tierroute.benchmarks.tune.designs.routers import Built, build
 from tierroute.benchmarks.tune.report import StepChoice, TuningReport, UpgradeChoice
 from tierroute.benchmarks.tune.search.bench import ORIGINAL, TUNED
@@ -55,17 +56,17 @@ class Tuning(TuningReport):
         return self.comparison.html()
 
     def write_workflow(self, source: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
-        """Write the tuned workflow as the new file `out`. `source` is the file of the workflow that was tuned."""
+        """Write the tuned workflow as `out`. `source` is the file of the workflow that was tuned."""
         write_tuned(Path(source), Path(out), self._original, self._chosen, self._heading())
 
     def write_variant(self, out: str | os.PathLike[str]) -> None:
-        """Write the new Python file `out`, whose function `tuned(router)` makes the tuned router of the original."""
+        """Write the Python file `out`, whose function `tuned(router)` makes the tuned router of the original."""
         write_variant(Path(out), self._original, self._chosen, self._heading())
 
-    def _heading(self) -> list[str]:
+    def _heading(self) -> Heading:
         if self.answer != "tuned":
             raise InputError(f"there is no tuned workflow to write. {self.reason.splitlines()[0]}")
-        return [*self.reason.splitlines(), *self.warnings]
+        return Heading([*self.reason.splitlines(), *self.warnings], self.simulated)
 
 
 def tuning_of(words: Words, bench: TrialBench) -> Tuning:

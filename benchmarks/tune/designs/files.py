@@ -2,56 +2,40 @@
 
 import runpy
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from tierroute.benchmarks.calibrate.writing.files import as_comment, as_yaml, create
+from tierroute.benchmarks.calibrate.writing.files import as_yaml
 from tierroute.benchmarks.calibrate.writing.relocation import relocate
 from tierroute.benchmarks.calibrate.writing.template import Data
 from tierroute.benchmarks.tune.designs.cascades import wiring_of
+from tierroute.benchmarks.tune.designs.replacing import Heading, drafted
 from tierroute.benchmarks.tune.designs.routers import Built, steps_by_path
 from tierroute.benchmarks.tune.designs.variant_code import variant_code
 from tierroute.router.loader.yaml_document import YamlDocument
-from tierroute.router.readers.files import read_bytes
 from tierroute.router.router import Router
 from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.errors import InputError
 from tierroute.steps.kinds.base import BaseStep
 
-_FIRST_WORDS = "Written by `tierroute tune`"
 
-
-def is_tuned_file(path: Path) -> bool:
-    return read_bytes(path).startswith(f"# {_FIRST_WORDS}".encode())
-
-
-def write_tuned(source: Path, out: Path, original: Router[Any], tuned: Built, notes: Sequence[str]) -> None:
+def write_tuned(source: Path, out: Path, original: Router[Any], tuned: Built, heading: Heading) -> None:
+    """It is read back, to prove that it is the design that was tested."""
     data, mismatch = YamlDocument(source).data, f"{source} is not the workflow that was tuned, or it has changed since"
     if [step["name"] for step in data["steps"]] != [*original.workflow.steps]:
         raise InputError(mismatch)
     relocate(data, source.parent, out.parent)
     data["steps"] = _steps(data["steps"], original.workflow, tuned.router.workflow, tuned.origins)
-    with _written(out, [f"{_FIRST_WORDS} from {source.name}.", *notes], as_yaml(data)):
-        if _outline(Router.from_file(out).workflow) != _outline(tuned.router.workflow):
+    with drafted(out, heading, as_yaml(data)) as draft:
+        if _outline(Router.from_file(draft).workflow) != _outline(tuned.router.workflow):
             raise InputError(mismatch)
 
 
-def write_variant(out: Path, original: Router[Any], tuned: Built, notes: Sequence[str]) -> None:
-    with _written(out, [f"{_FIRST_WORDS}.", *notes], variant_code(original, tuned)):
-        if _outline(runpy.run_path(str(out))["tuned"](original).workflow) != _outline(tuned.router.workflow):
+def write_variant(out: Path, original: Router[Any], tuned: Built, heading: Heading) -> None:
+    with drafted(out, heading, variant_code(original, tuned)) as draft:
+        if _outline(runpy.run_path(str(draft))["tuned"](original).workflow) != _outline(tuned.router.workflow):
             raise InputError("the tuned router cannot be written as code, since an edge tests a value that is not JSON")
-
-
-@contextmanager
-def _written(out: Path, heading: Sequence[str], body: str) -> Iterator[None]:
-    """For reading it back, to prove that it is the design that was tested. A file that says the same already stays."""
-    with ExitStack() as undo:
-        if not (out.is_file() and is_tuned_file(out) and read_bytes(out).replace(b"\r", b"").endswith(body.encode())):
-            create(out, as_comment(heading) + body, undo)
-        yield
-        undo.pop_all()
 
 
 def raised_budgets(original: Router[Any], tuned: Built) -> Iterator[tuple[str, Any]]:

@@ -11,7 +11,7 @@ from tierroute.benchmarks.compare.api import cancel_batches
 from tierroute.benchmarks.compare.judge.options import Judge
 from tierroute.benchmarks.pages.formatting import usd
 from tierroute.benchmarks.tune import api
-from tierroute.benchmarks.tune.designs.files import is_tuned_file
+from tierroute.benchmarks.tune.designs.replacing import require_replaceable
 from tierroute.benchmarks.tune.report import StepChoice
 from tierroute.benchmarks.tune.search.goals import GoalName
 from tierroute.benchmarks.tune.trials.design import ALL_DESIGNS
@@ -116,8 +116,7 @@ class _Files:
         inputs = {"the cases": flags["cases"], "the workflow": file_of_flow(flow), "the rubric": rubric}
         outputs = {"out": self._out, "html": self._html} | ({"record": self.record} if self.record else {})
         require_writable(outputs, [(what, path) for what, path in inputs.items() if path])
-        if self._out.exists() and not is_tuned_file(self._out):
-            raise InputError(f"--out: {self._out} exists, and is never overwritten; give another name")
+        require_replaceable(self._out, is_simulated=flags["simulate"])
 
     def write(self, tuning: Tuning) -> None:
         if tuning.comparison:

@@ -137,14 +137,18 @@ def test_a_model_that_the_data_policy_bars_is_never_called():
     assert "haiku" not in {tier_of(request) for request in simulator.requests}
 
 
-def test_a_file_that_has_changed_is_not_written_and_none_is_overwritten(tmp_path):
+def test_a_file_that_has_changed_is_not_written_and_nobodys_work_is_overwritten(tmp_path):
     steps = "  - {name: solve, kind: prompt, model: opus, prompt: {file: prompt.md}}"
     tuning, _ = tuned_file(tmp_path, steps, lambda request: "ok")
     source, out = tmp_path / "flow.yaml", tmp_path / "out" / "tuned.yaml"
-    tuning.write_workflow(source, out)  # It says the same already.
-    with pytest.raises(InputError, match="never overwritten"):
-        tuning.write_workflow(source, source)
+    live = tuning.model_copy(update={"simulated": False})
+    live.write_workflow(source, out)
+    with pytest.raises(InputError, match="is from a search that was not simulated"):
+        tuning.write_workflow(source, out)
+    out.write_text(out.read_text() + "# Mine now.\n")
+    with pytest.raises(InputError, match="is not as `tune` wrote it"):
+        live.write_workflow(source, out)
     (tmp_path / "prompt.md").write_text("Solve it otherwise.")
     with pytest.raises(InputError, match="it has changed since"):
         tuning.write_workflow(source, tmp_path / "other.yaml")
-    assert not (tmp_path / "other.yaml").exists()
+    assert [*tmp_path.glob("*.yaml")] == [source]
