@@ -196,7 +196,7 @@ def test_a_chat_that_is_busy_after_a_reply_is_left_whole_by_a_delete(store):
     chat = router.thread("c")
     *_, last = [chat.send(text) for text in ("one", "A1", "two", "A2")]
 
-    with leased(router._engine.store, last.run_id), pytest.raises(RunBusyError):  # As while an approver resumes it.
+    with leased(router.setup.store, last.run_id), pytest.raises(RunBusyError):  # As while an approver resumes it.
         chat.delete()
 
     assert (len(chat.messages), chat.send("three").subtype) == (8, "paused")
