@@ -2,12 +2,12 @@
 
     python perf/learned_study.py FILE.jsonl few [--labels 4000] [--draws 5]
     python perf/learned_study.py FILE.jsonl remedies [--labels 1000] [--draws 5]
-    python perf/learned_study.py FILE.jsonl unknown [--labels 4000]
+    python perf/learned_study.py FILE.jsonl unknown [--labels 7000]
     python perf/learned_study.py FILE.jsonl scale [--labels 100000]
 
 `few` trains on random samples of the training rows, with embeddings and without, and measures on the test rows.
 The others never read the test rows. `remedies` follows the advice that a sample too small for a model gets. `unknown`
-tests on traffic of which a tenth of the labels was not trained on. `scale` times the training on altered copies.
+tests on traffic of which some labels were not trained on. `scale` times the training on altered copies.
 """
 
 import argparse
@@ -58,11 +58,12 @@ def remedies(train: Rows, _: Rows, labels: int, draws: int) -> None:
 
 def unknown(train: Rows, _: Rows, labels: int, draws: int) -> None:
     every = sorted({row["label"] for row in train})
-    left_out = random.Random(0).sample(every, max(1, len(every) // 10))
-    rows = sample(train, 2 * labels, 0)
-    known = [row for row in rows[:labels] if row["label"] not in left_out]
-    result = learn(known, test=rows[labels:], max_error=LIMIT, embeddings=True)
-    print(f"without {len(left_out)} of {len(every)} labels: {summary(result)}\n{result.reason or ''}")
+    rows = sample(train, labels * 3 // 2, 0)
+    for part in (10, 4):
+        left_out = random.Random(0).sample(every, max(1, len(every) // part))
+        known = [row for row in rows[:labels] if row["label"] not in left_out]
+        result = learn(known, test=rows[labels:], max_error=LIMIT, embeddings=True)
+        print(f"without {len(left_out)} of {len(every)} labels: {summary(result)}", flush=True)
 
 
 def scale(train: Rows, _: Rows, labels: int, draws: int) -> None:
@@ -90,7 +91,7 @@ def scale(train: Rows, _: Rows, labels: int, draws: int) -> None:
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB")
 
 
-STUDIES = {"few": (few, 4_000), "remedies": (remedies, 1_000), "unknown": (unknown, 4_000), "scale": (scale, 100_000)}
+STUDIES = {"few": (few, 4_000), "remedies": (remedies, 1_000), "unknown": (unknown, 7_000), "scale": (scale, 100_000)}
 
 
 def embed_each_text_once() -> None:
