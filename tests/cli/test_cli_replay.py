@@ -8,7 +8,6 @@ from decimal import Decimal
 from pathlib import Path
 
 import anthropic
-import httpx2
 import pytest
 from click.testing import CliRunner
 from cloud_servers import AWS_KEYS, Bedrock, no_credential_chains
@@ -183,22 +182,6 @@ def test_a_request_goes_as_the_app_sent_it_within_what_the_model_takes():
     assert (sent["claude-haiku-4-5"]["max_tokens"], sent["claude-haiku-4-5"]["output_config"]) == (64_000, {})
 
 
-def keeping_threads(simulator):
-    """A client whose server keeps threads, which the simulator does not."""
-    inner, kept = simulator.client(), {}
-
-    def handle(request):
-        body = json.loads(request.content)
-        before = kept.get(body.pop("thread").get("previous_message_id"), {"messages": []})
-        body = before | body | {"messages": before["messages"] + body["messages"]}
-        reply = inner.messages.create(**body).to_dict()
-        kept[reply["id"]] = body | {"messages": [*body["messages"], {"role": "assistant", "content": reply["content"]}]}
-        return httpx2.Response(200, json=reply)
-
-    transport = httpx2.Client(transport=httpx2.MockTransport(handle))
-    return anthropic.Anthropic(api_key="dummy", base_url="http://127.0.0.1", http_client=transport)
-
-
 def test_the_tool_runners_calls_are_rebuilt_from_their_thread_and_no_tool_runs():
     looked = []
 
@@ -212,7 +195,7 @@ def test_the_tool_runners_calls_are_rebuilt_from_their_thread_and_no_tool_runs()
         return Reply.json({"done": True}) if len(request.messages) == 5 else ToolUse("look")
 
     recording = Simulator(respond=respond)
-    client = wrap(keeping_threads(recording), store="runs.db", record=True)
+    client = wrap(recording.client(), store="runs.db", record=True)
     for number in range(2):
         ask = {"model": OPUS, "max_tokens": 500, "system": "Help.", "messages": [user(f"No. {number}")]}
         client.beta.messages.tool_runner(**ask, tools=[look]).until_done()
@@ -221,7 +204,9 @@ def test_the_tool_runners_calls_are_rebuilt_from_their_thread_and_no_tool_runs()
     haiku = only_site(simulator, "--model", "haiku")["models"][HAIKU]
     assert (haiku["calls"], haiku["conversations"], haiku["agreement"], len(looked)) == (6, 2, 1, 4)
     again = [each.body for each in simulator.requests if each.model == OPUS]
-    assert all(each.body in again for each in recording.requests)
+    assert all(
+        {name: part for name, part in each.body.items() if name != "thread"} in again for each in recording.requests
+    )
 
     first = json.loads(CliRunner().invoke(main, ["runs", "--kind", "call", "--json"]).stdout)["runs"][-1]
     assert CliRunner().invoke(main, ["runs", "delete", first["run_id"]]).exit_code == 0
@@ -229,7 +214,7 @@ def test_the_tool_runners_calls_are_rebuilt_from_their_thread_and_no_tool_runs()
 
 
 def test_a_turn_in_a_thread_is_exported_with_its_history():
-    client = wrap(keeping_threads(Simulator("Which order?", "Refunded.")), store="runs.db", record=True)
+    client = wrap(Simulator("Which order?", "Refunded.").client(), store="runs.db", record=True)
     thread = client.beta.messages.thread(model=OPUS, max_tokens=500)
     thread.send(user("It broke."))
     thread.send(user("A-1"))

@@ -18,6 +18,7 @@ from tierroute.testing.api.generation import generate
 from tierroute.testing.api.managed import endpoints as managed
 from tierroute.testing.api.managed.session import Played
 from tierroute.testing.api.rules.conversation import ending
+from tierroute.testing.api.threads import Threads
 from tierroute.testing.api.validation import Accepted, validate
 from tierroute.testing.placeholders import placeholder
 from tierroute.testing.request import Request
@@ -72,6 +73,7 @@ class Api:
         self._models = models
         self._cache = PromptCache(latency)
         self._pauses: set[bytes] = set()
+        self._threads = Threads()
         self._keeps_requests = keep_requests
         self._received = 0
         self._in_flight = 0
@@ -130,6 +132,7 @@ class Api:
 
     def _create(self, request: Request, *, beta: bool) -> WireResponse:
         try:
+            request = self._threads.whole(request)
             number, accepted, item = self._accept(request, beta=beta, in_batch=False)
         except Rejected as rejection:
             return self._reject(rejection)
@@ -206,7 +209,7 @@ class Api:
     def _reject(self, rejection: Rejected) -> WireResponse:
         if self._keeps_requests:
             self.rejected.append(str(rejection))
-        return final_error(str(rejection), rejection.status)
+        return final_error(str(rejection), rejection.status, rejection.error_code)
 
     def _play(self, item: Reply | Fault, accepted: Accepted) -> WireResponse:
         if isinstance(item, Fault):
@@ -214,6 +217,7 @@ class Api:
         message = self._generate(item, accepted)
         response = stream_response(events_of(message)) if accepted.request.stream else json_response(message)
         self._charge(message, accepted)
+        self._threads.hold(accepted.request, message)
         return response
 
     def _play_fault(self, fault: Fault, accepted: Accepted) -> WireResponse:

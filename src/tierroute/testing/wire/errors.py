@@ -21,9 +21,9 @@ ERROR_TYPES = {
 class Rejected(Exception):
     """The API would refuse this request."""
 
-    def __init__(self, message: str, *, status: int = 400) -> None:
+    def __init__(self, message: str, *, status: int = 400, error_code: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.error_code = status, error_code
 
 
 def error_type(status: int) -> str:

@@ -46,9 +46,9 @@ def error_response(status: int, body: Json, extra_headers: Mapping[str, str]) ->
     return WireResponse(status=status, headers=headers, body=text.encode())
 
 
-def final_error(message: str, status: int = 400) -> WireResponse:
+def final_error(message: str, status: int = 400, error_code: str | None = None) -> WireResponse:
     """An error that no client should retry."""
-    return error_response(status, error_body(error_type(status), message), {"x-should-retry": "false"})
+    return error_response(status, error_body(error_type(status), message, error_code), {"x-should-retry": "false"})
 
 
 def script_failure(error: BaseException) -> WireResponse:
