@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import weakref
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import platformdirs
@@ -31,7 +32,7 @@ async def workspace_for(step: AgentSdk, host: Host) -> Path:
     if notes and notes[-1].data["run"] != state.header.run_id:
         problem = "this fork begins after the run had worked on its files, which cannot be put back as they were"
         raise StepFailed("error_during_execution", f"{problem}; fork at the first visit to {notes[0].step}")
-    new = {"is_users": step.workspaces is not None, "run": state.header.run_id}
+    new: dict[str, Any] = {"is_users": step.workspaces is not None, "run": state.header.run_id}
     about = notes[-1].data if notes else new | {"path": str(_new_path(step, host))}
     path = Path(about["path"])
     if not notes:  # Before there is anything that deleting the run would have to remove.
