@@ -168,6 +168,10 @@ class Words:
                 finding.answer in ("tuned", "keep")
             )
             yield f"{stopped}With a higher cap it goes on, and what the recording has is not paid for again."
+            yield "The cap must also cover each call's worst case, and some of it is kept back for the held-out cases."
+            if finding.original_usd:
+                whole = finding.original_usd * (len(self.cases.search) + len(self.cases.held_out))
+                yield f"Running the original on all cases costs about {usd(whole)}. Allow two or three times that."
 
     def _payback(self) -> str:
         if self.finding.answer != "tuned" or not (comparison := self.finding.comparison):

@@ -96,6 +96,20 @@ class Evidence:
         if self._in_batches:
             await self.extend(designs, self.sizes[0])
 
+    async def restore_unreached_steps(self) -> None:
+        """A step that no case reaches saves nothing on another model, and nothing shows that it would still work."""
+        if self._restored() != self.best:
+            await self.extend([self.space.original, self.best], len(self.cases))
+            restored = self._restored()
+            self.outcomes.setdefault(restored, [])[:] = self.outcomes[self.best]
+            self.best = restored
+
+    def _restored(self) -> Design:
+        def is_unreached(step: int) -> bool:
+            return self.space.price(self.best[step]) > 0 and not self.step_usd(self.best, step)
+
+        return tuple(old if is_unreached(step) else self.best[step] for step, old in enumerate(self.space.original))
+
     def paired(self, design: Design, rival: Design, size: int | None = None) -> Paired:
         return Paired(self.outcomes[design][:size], self.outcomes[rival])
 

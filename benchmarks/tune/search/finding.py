@@ -29,6 +29,7 @@ class Finding:
         rejected: A winner that was tested before the finalist, and not confirmed.
         searched: The most cases that one design ran on in the search.
         is_cut_short: Whether the cap stopped the search before it had tried all that it wanted to.
+        original_usd: What a case cost the original in the search, if any was run.
     """
 
     answer: Answer
@@ -38,6 +39,7 @@ class Finding:
     tried: list[Design] = field(default_factory=list)
     searched: int = 0
     is_cut_short: bool = False
+    original_usd: float | None = None
 
 
 async def find(
@@ -52,6 +54,7 @@ async def find(
         if not goal.can_start(first := evidence.outcomes[space.original]):
             return Finding("not_scored", space.original, tried=[space.original], searched=len(first))
         await goal.search(evidence)
+        await evidence.restore_unreached_steps()
     except CapReached:
         finding.is_cut_short = True
     if evidence.best != space.original:
@@ -61,6 +64,7 @@ async def find(
     else:  # For the original's figures, which so few cases give well enough.
         finding.answer, finding.comparison = "keep", await bench.compare(space.original, cases.held_out[:_FOR_FIGURES])
     finding.tried, finding.searched = [*evidence.outcomes], max(map(len, evidence.outcomes.values()), default=0)
+    finding.original_usd = evidence.usd(space.original) + bench.scoring_usd if evidence.outcomes else None
     return finding
 
 
@@ -72,6 +76,7 @@ async def _test_winner(finding: Finding, evidence: Evidence, bench: Bench, cases
         return
     with suppress(CapReached):
         await goal.search_again(evidence)
+        await evidence.restore_unreached_steps()
     if evidence.best not in (finding.finalist, evidence.space.original):
         comparison, answer = await _confirmed(evidence.best, evidence, bench, cases, goal)
         if answer == "tuned" or (answer, finding.answer) == ("too_few_cases", "keep"):

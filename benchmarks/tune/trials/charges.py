@@ -8,6 +8,7 @@ from decimal import Decimal
 from tierroute.benchmarks.compare.results.trial import Trial
 from tierroute.router.run.results import receipt_of
 from tierroute.schemas.journal import CallAnswered
+from tierroute.schemas.labels import without_items
 from tierroute.schemas.models import Model, ModelTable
 from tierroute.schemas.money import exact_arithmetic
 from tierroute.schemas.spec import exact
@@ -34,15 +35,19 @@ class Charge:
 
 @exact_arithmetic
 def charges_of(state: RunState, table: ModelTable, origins: dict[str, str]) -> list[Charge]:
-    """A cascade's copies count as the step that they were made from."""
     replies: defaultdict[tuple[str, str], list[CallAnswered]] = defaultdict(list)
     for request in state.attempts:
         if isinstance(request.outcome, CallAnswered):
             replies[request.step, request.model].append(request.outcome)
     return [
-        _charge(origins.get(line.step, line.step), line.model, line.cost_usd, replies[line.step, line.model], table)
+        _charge(_tuned_as(line.step, origins), line.model, line.cost_usd, replies[line.step, line.model], table)
         for line in receipt_of(state)
     ]
+
+
+def _tuned_as(step: str, origins: dict[str, str]) -> str:
+    """A cascade's copies count as the step that they were made from, and the items of an `Each` count together."""
+    return origins.get(step) or without_items(step)
 
 
 def _charge(step: str, model: str, usd: Decimal, replies: Sequence[CallAnswered], table: ModelTable) -> Charge:

@@ -5,9 +5,9 @@ import threading
 from collections import Counter
 
 import pytest
-from tune_desk import cases, number_of, tier_of
+from tune_desk import cases, models_of, number_of, tier_of
 
-from tierroute import Case, DataPolicy, InputError, Prompt, Router, compare, tune
+from tierroute import Case, DataPolicy, Each, Function, InputError, Prompt, Ref, Router, compare, tune
 from tierroute.testing import Reply, Simulator, ToolUse
 
 QUICK = {"max_usd": 20, "margin": 0.15, "efforts": ["high"]}
@@ -127,6 +127,24 @@ def test_steps_within_branches_and_a_budget_that_rises(tmp_path):
     limits = written.workflow.branches["both"]["left"].workflow.steps["left"].limits
     assert (float(limits.usd), limits.turns) == (0.2, 3)
     assert "both/left/left has $0.20" in " ".join(tuning.warnings)
+
+
+def test_the_items_of_an_each_are_one_step():
+    def parts(context) -> list[str]:
+        return ["one", "two"]
+
+    client = Simulator(respond=lambda request: "ok").async_client()
+    each = Each("each", over=Ref("parts"), run=Prompt("read", model="opus"))
+    router = Router(Function("parts", parts, next="each"), each, client=client)
+    tuning = tune(router, cases(36), scorer=lambda case, output: output == ["ok", "ok"], **QUICK)
+    assert tuning.choice["each/read"].model == "haiku"
+    assert tuning.choice["each/read"].cost_per_case_usd == tuning.comparison.designs[1].cost_per_case_usd
+
+
+def test_a_step_that_no_case_reaches_keeps_its_model():
+    client = Simulator(respond=lambda request: "ok").async_client()
+    router = Router.tiers("Solve.", check=lambda answer: answer == "ok", models=["sonnet", "opus"], client=client)
+    assert models_of(tune(router, cases(36), **QUICK).choice) == {"sonnet": "haiku", "opus": "opus"}
 
 
 def test_a_model_that_the_data_policy_bars_is_never_called():
