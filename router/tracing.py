@@ -61,7 +61,7 @@ class Tracing:
             finally:
                 if self._tracer:
                     own = [each for each in state.attempts[earlier:] if each.step == state.step_label]
-                    _mark_stand_ins(span, own)
+                    _mark_fallbacks(span, own)
                     _mark_upgrades(span, own)
                 span.set_attribute("tierroute.cost_usd", float(MONEY.subtract(state.run_spend.usd, spent)))
 
@@ -107,8 +107,8 @@ def _no_span() -> AbstractContextManager["Span"]:
     return nullcontext(INVALID_SPAN)
 
 
-def _mark_stand_ins(span: "Span", attempts: list[ModelRequest]) -> None:
-    """Two lists of one length: each stand-in that answered, and the model in whose place it did."""
+def _mark_fallbacks(span: "Span", attempts: list[ModelRequest]) -> None:
+    """Two lists of one length: each fallback that answered, and the model in whose place it did."""
     answered = (each.reserved for each in attempts if isinstance(each.outcome, CallAnswered))
     if pairs := dict.fromkeys((each.model, each.in_place_of) for each in answered if each.in_place_of):
         span.set_attribute("tierroute.fallback_models", [model for model, _ in pairs])

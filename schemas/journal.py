@@ -325,7 +325,7 @@ class CallReserved(_Stamped):
     key: str | None = None
     """Names a call that is no turn of its step's conversation, within the visit."""
     in_place_of: str | None = None
-    """If `model` is a stand-in, the model that the call was meant for."""
+    """If `model` is a fallback, the model that the call was meant for."""
     batch: BatchTicket | None = None
     """With this, the call stays open when its worker has gone."""
 
@@ -352,8 +352,8 @@ class CallAnswered(_CallOutcome):
     simulated: bool
     model: str | None = None
     """The model that answered, if it was not the one asked for."""
-    stand_in: str | None = None
-    """The id that the request was sent with, if it went to a stand-in."""
+    fallback_model: str | None = None
+    """The id that the request was sent with, if it went to a fallback."""
     runtime_usd: _Usd = Decimal(0)
     """The part of `usd` that is for a hosted session's time. `overshoot_usd` is the part that it took past a budget."""
     overshoot_usd: _Usd = Decimal(0)

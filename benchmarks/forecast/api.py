@@ -157,8 +157,8 @@ class _WorkflowEstimate:
             return _StepEstimate(calls, self._plan, self._sizes, self._runs)
 
         self.steps.append(own := estimate(use))
-        own.stand_ins = [
-            estimate(use._replace(model=each.id)) for each in self._plan.workflow.stand_ins(step, use.model)
+        own.fallbacks = [
+            estimate(use._replace(model=each.id)) for each in self._plan.workflow.fallbacks(step, use.model)
         ]
         for at, usd in own.usd_at.items():
             self.usd_at[at] += usd
@@ -186,7 +186,7 @@ class _StepEstimate:
     def __init__(self, calls: StepCalls, plan: Plan, sizes: MessageSizes, runs: float) -> None:
         self._calls, self._sizes, self._step = calls, sizes, calls.step
         self._name, hit_rate = plan.prefix + calls.step.name, plan.assumed.cache_hit_rate
-        self.stand_ins: list[_StepEstimate] = []
+        self.fallbacks: list[_StepEstimate] = []
         self._conversations = 1 if calls.use.calls is None else calls.use.calls
         reached = {at: runs * share for at, share in plan.ways.reached.items() if at.step == self._step.name}
         visits = {at: calls.visit(dict(at.visits)) for at in reached}
@@ -231,7 +231,7 @@ class _StepEstimate:
             yield f"{name}: its longest prompt, of about {longest:,} tokens, does not fit the window of {model.id}."
         if not self._step.turn_upgrade:
             yield from _over_budget(f"{name}: a typical visit", self.typical_usd, self._step.limits)
-        for dearer in (each for each in self.stand_ins if each.usd > self.usd):
+        for dearer in (each for each in self.fallbacks if each.usd > self.usd):
             yield (
                 f"{name}: while {dearer._calls.use.model} answers in place of {calls.use.model}, "
                 f"it costs {dollars(exact(dearer.usd))} a message, not {dollars(exact(self.usd))}."

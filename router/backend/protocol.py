@@ -66,7 +66,7 @@ class RouterBackend(Backend):
     """A backend as a router holds it: one that fails only in known ways, and says what it can of its server."""
 
     @property
-    def allows_stand_ins(self) -> bool:
+    def allows_fallback(self) -> bool:
         """Whether a failing model's requests may go to another. Not where it is that model which is being measured."""
         return True
 
@@ -111,8 +111,8 @@ class Wrapper(RouterBackend):
         self.wrapped = wrapped
 
     @property
-    def allows_stand_ins(self) -> bool:
-        return self.wrapped.allows_stand_ins
+    def allows_fallback(self) -> bool:
+        return self.wrapped.allows_fallback
 
     @property
     def address(self) -> str:

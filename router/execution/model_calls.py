@@ -38,7 +38,7 @@ async def call_for_turn(scope: AgentScope, turn: int, output: OutputTokenRange) 
     # After a change of model the free bound is by bytes, which would leave a tight budget little room for the reply.
     call.counts_before_lowering = upgrade is not None and conversation.is_measured_by_another
     call.cache_tail, call.last_answerer = state.visit.step in scope.workflow.cached_steps, last.model if last else None
-    call.cached_by = _warm_stand_in(state, conversation) if call.stand_ins and call.cache_tail else None
+    call.cached_by = _warm_fallback(state, conversation) if call.fallbacks and call.cache_tail else None
     call.listen = partial(scope.listener.begin_attempt, state, may_be_discarded)
     return await _made(scope, call, ledger, state.visit.attempts.get(turn))
 
@@ -160,10 +160,10 @@ class _SideLedger(_JournalLedger):
 
 def _call(scope: AgentScope, conversation: Conversation, output: OutputTokenRange) -> ModelCall:
     model_id = conversation.settings["model"]
-    model, stand_ins = scope.model(model_id), scope.stand_ins(scope.step, model_id)
+    model, fallbacks = scope.model(model_id), scope.fallbacks(scope.step, model_id)
     if conversation.is_measured_by_another:
         conversation = conversation.for_model(model_id, model)
-    return ModelCall(conversation, model, output, stand_ins=stand_ins)
+    return ModelCall(conversation, model, output, fallbacks=fallbacks)
 
 
 async def _summary(
@@ -182,13 +182,13 @@ def _made(
     return scope.meter.call(call, ledger)
 
 
-def _warm_stand_in(state: RunState, conversation: Conversation) -> str | None:
-    """Each change of model writes the whole conversation to another cache, so a stand-in keeps it while it is warm."""
+def _warm_fallback(state: RunState, conversation: Conversation) -> str | None:
+    """Each change of model writes the whole conversation to another cache, so a fallback keeps it while it is warm."""
     last = conversation.last_measure
-    if not (last and last.stand_in and time.time() - last.at < _CACHE_SECONDS):
+    if not (last and last.fallback_model and time.time() - last.at < _CACHE_SECONDS):
         return None
     has_moved = state.request_of(last).reserved.in_place_of != conversation.settings["model"]
-    return None if has_moved else last.stand_in
+    return None if has_moved else last.fallback_model
 
 
 def _replayed(

@@ -68,17 +68,17 @@ class BatchingMeter(Meter):
     ) -> tuple[ModelCall, int]:
         """Each wave is one try. What may have been billed is never sent again unasked."""
         assert reserved.batch is not None
-        ids = [each.id for each in call.stand_ins]
+        ids = [each.id for each in call.fallbacks]
         asked = ids.index(reserved.model) + 1 if reserved.model in ids else 0
-        same = call.to(call.stand_ins[asked - 1]) if asked else call
+        same = call.to(call.fallbacks[asked - 1]) if asked else call
         if failed.fault is None:
             return same, reserved.batch.tries
         failure = ApiFailure(failed.reason, maybe_billed=failed.unconfirmed, **vars(failed.fault))
         if not failure.maybe_billed:
             if failure.retryable and reserved.batch.tries <= self.retries:
                 return same, reserved.batch.tries + 1
-            if is_outage(failure) and call.stand_ins[asked:] and self.backend.allows_stand_ins:
-                return call.to(call.stand_ins[asked]), 1
+            if is_outage(failure) and call.fallbacks[asked:] and self.backend.allows_fallback:
+                return call.to(call.fallbacks[asked]), 1
         raise given_up(failure, ledger.seconds_left)
 
     async def _join_wave(self, call: ModelCall, ledger: Ledger) -> None:
@@ -127,7 +127,7 @@ def read_outcome(
             outcome = failure
         else:
             reply.reservation, reply.turn = reserved.position, reserved.turn
-            reply.stand_in = reserved.in_place_of and reserved.model
+            reply.fallback_model = reserved.in_place_of and reserved.model
             return reply
     return CallFailed(
         reservation=reserved.position,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from tierroute.router.backend.protocol import OnText
-from tierroute.schemas.fallback import StandIn
+from tierroute.schemas.fallback import FallbackModel
 from tierroute.schemas.models import Model
 from tierroute.steps.conversation.media import Media
 from tierroute.steps.costs.ceiling import OutputTokenRange
@@ -46,7 +46,7 @@ class Sendable(Protocol):
     def for_model(self, model_id: str, model: Model) -> "Sendable":
         """The same system, tools and messages, with options that this model takes and a bound that holds for it.
 
-        If it raises `StepFailed`, that stand-in is passed over.
+        If it raises `StepFailed`, that fallback is passed over.
         """
 
 
@@ -58,10 +58,10 @@ class ModelCall:
         cache_tail: Whether to write the conversation to the cache, for a next turn to read.
         listen: Called before each attempt. If it gives a function, the attempt's text is streamed to that.
         last_answerer: The model that answered this conversation last, if a gateway put it in the place of `model`.
-        stand_ins: The models to go on with, in order, if this one is overloaded, out of reach or retired.
-        cached_by: The id of a stand-in that has this conversation in its cache, and so is asked first.
+        fallbacks: The models to go on with, in order, if this one is overloaded, out of reach or retired.
+        cached_by: The id of a fallback that has this conversation in its cache, and so is asked first.
         counts_before_lowering: Whether `max_tokens` may be lowered only once the API has been asked to count.
-        in_place_of: Set by the meter on a call to a stand-in: the id of the model that was asked for.
+        in_place_of: Set by the meter on a call to a fallback: the id of the model that was asked for.
     """
 
     conversation: Sendable
@@ -70,7 +70,7 @@ class ModelCall:
     cache_tail: bool = False
     listen: Callable[[], OnText | None] | None = None
     last_answerer: str | None = None
-    stand_ins: Sequence[StandIn] = ()
+    fallbacks: Sequence[FallbackModel] = ()
     cached_by: str | None = None
     counts_before_lowering: bool = False
     in_place_of: str | None = None
@@ -79,6 +79,6 @@ class ModelCall:
     def model_id(self) -> str:
         return str(self.conversation.settings["model"])
 
-    def to(self, stand_in: StandIn) -> "ModelCall":
-        conversation = self.conversation.for_model(*stand_in)
-        return replace(self, conversation=conversation, model=stand_in.model, stand_ins=(), in_place_of=self.model_id)
+    def to(self, fallback: FallbackModel) -> "ModelCall":
+        conversation = self.conversation.for_model(*fallback)
+        return replace(self, conversation=conversation, model=fallback.model, fallbacks=(), in_place_of=self.model_id)

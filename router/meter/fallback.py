@@ -14,7 +14,7 @@ from tierroute.router.meter.ledger import Ledger
 from tierroute.router.meter.retries.backoff import given_up, with_retries
 from tierroute.router.meter.retries.breaker import Admission, Breaker
 from tierroute.router.meter.retries.throttle import Throttles
-from tierroute.schemas.fallback import StandIn
+from tierroute.schemas.fallback import FallbackModel
 from tierroute.steps.outcomes import Halt, StepFailed, WindowFull
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def is_outage(failure: ApiFailure) -> bool:
 
 
 class Chain(Generic[T]):
-    """One call that has stand-ins. `attempt` makes one request, and waits at most so many seconds for its reply."""
+    """One call that has fallbacks. `attempt` makes one request, and waits at most so many seconds for its reply."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Chain(Generic[T]):
     ) -> None:
         self._call, self._ledger, self._attempt = call, ledger, attempt
         self._throttles, self._backend, self._retries = throttles, backend, retries
-        self._own = StandIn(call.model_id, call.model)
+        self._own = FallbackModel(call.model_id, call.model)
         self._outages: dict[str, ApiFailure] = {}
         self._ends: dict[str, StepFailed | Halt] = {}
         """How each model's turn ended, in the order in which they were asked."""
@@ -63,17 +63,17 @@ class Chain(Generic[T]):
 
     async def answer(self) -> T:
         """Raises `StepFailed` or `Halt`, as a call to one model does."""
-        waiting = sorted([self._own, *self._call.stand_ins], key=lambda each: each.id != self._call.cached_by)
-        hurried: list[StandIn] = []
+        waiting = sorted([self._own, *self._call.fallbacks], key=lambda each: each.id != self._call.cached_by)
+        hurried: list[FallbackModel] = []
         while waiting:
             model, admission = self._next_of(waiting)
             try:
                 return await self._ask(model, admission, is_last=not waiting)
             except ApiFailure as failure:
-                if not self._backend.allows_stand_ins:  # No longer: its reader has had a part of this reply.
+                if not self._backend.allows_fallback:  # No longer: its reader has had a part of this reply.
                     raise
                 if self._ends_chain(model, failure):
-                    # A warm cache or an open breaker put a stand-in first, and the request may be wrong only for that.
+                    # A warm cache or an open breaker put a fallback first, and the request may be wrong only for that.
                     waiting, hurried = [self._own] if self._own in waiting else [], []
                     continue
                 hurried += [model] * (bool(waiting) and failure.retryable)
@@ -95,14 +95,14 @@ class Chain(Generic[T]):
         failure.reason += f"; {self._report()}" if self._ends else ""
         return failure
 
-    def _next_of(self, waiting: list[StandIn]) -> tuple[StandIn, Admission]:
+    def _next_of(self, waiting: list[FallbackModel]) -> tuple[FallbackModel, Admission]:
         """Takes the first that its breaker admits. If none does, the first is asked all the same."""
         for index, model in enumerate(waiting):
             if (admission := self._breaker(model).admit()) != "open":
                 return waiting.pop(index), admission
         return waiting.pop(0), "open"
 
-    async def _ask(self, model: StandIn, admission: Admission, *, is_last: bool) -> T:
+    async def _ask(self, model: FallbackModel, admission: Admission, *, is_last: bool) -> T:
         breaker, retries, retry_until = self._breaker(model), self._retries, math.inf
         if not is_last:
             retries = min(retries, RETRIES_BEFORE_NEXT) if admission == "closed" else 0
@@ -135,15 +135,15 @@ class Chain(Generic[T]):
         breaker.answered()
         return result
 
-    def _ends_chain(self, model: StandIn, failure: ApiFailure) -> bool:
-        """Notes the failure, and says whether no more stand-ins may be asked. Raises one that is the step's alone."""
+    def _ends_chain(self, model: FallbackModel, failure: ApiFailure) -> bool:
+        """Notes the failure, and says whether no more fallbacks may be asked. Raises one that is the step's alone."""
         self._ends[model.id] = end = given_up(failure, self._ledger.seconds_left)
         if is_outage(failure):
             self._outages[model.id] = failure
             return False
         if model is self._own and (failure.window_is_full or len(self._ends) == 1):
             raise end from None
-        return not failure.window_is_full  # A stand-in's window may be smaller than the next one's.
+        return not failure.window_is_full  # A fallback's window may be smaller than the next one's.
 
     def _failure(self) -> StepFailed | Halt:
         """It is the step's own model that decides whether a limit was met, and whether a later try can succeed."""
@@ -173,5 +173,5 @@ class Chain(Generic[T]):
         outage = self._outages.get(model_id)
         return f"{outage}, and then {failure.reason}" if outage else f"passed over, as {failure.reason}"
 
-    def _breaker(self, model: StandIn) -> Breaker:
+    def _breaker(self, model: FallbackModel) -> Breaker:
         return self._throttles.breakers.of(self._backend.address, model.id)

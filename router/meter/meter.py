@@ -39,7 +39,7 @@ class Meter:
         """Raises `StepFailed` if a limit or the API stands in the way, and `Halt` at the ledger's cap."""
         if (seconds := ledger.seconds_left) <= 0:
             raise ledger.first_to_expire().out_of_time()
-        chain = self._chain(call, ledger) if call.stand_ins and self.backend.allows_stand_ins else None
+        chain = self._chain(call, ledger) if call.fallbacks and self.backend.allows_fallback else None
         try:
             async with asyncio.timeout(seconds) if seconds < math.inf else nullcontext():  # That needs no event loop.
                 reservation, reply = await (chain.answer() if chain else self._with_retries(call, ledger))
@@ -85,7 +85,7 @@ class Meter:
             may_be_sent = True
             sending = self._send(ledger, call, reservation.entry.max_tokens)
             outcome = reply = await (sending if patience is None else _within(patience, sending))
-            reply.stand_in = call.in_place_of and call.model_id
+            reply.fallback_model = call.in_place_of and call.model_id
         except ApiFailure as failure:
             outcome = CallFailed(reason=str(failure), unconfirmed=failure.maybe_billed, simulated=failure.simulated)
             outcome.window_is_full = failure.window_is_full and not call.in_place_of

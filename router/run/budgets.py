@@ -91,9 +91,9 @@ def _less_reviews(run: Account, scope: AgentScope, worst: WorstCase, *, is_draft
     read = worst.input_tokens if is_drafting else read_by_caller + state.visit.branch_bytes
     unread = state.evidence_bytes.total() - state.evidence_bytes[state.visit.step]
     needs, per_token = [], []
-    for review in reviews:  # Each at its dearest model, so that a stand-in can afford what the first could.
-        stand_ins = scope.stand_ins(scope.workflow.steps[review.name], review.model)
-        models = [scope.model(review.model), *(each.model for each in stand_ins)]
+    for review in reviews:  # Each at its dearest model, so that a fallback can afford what the first could.
+        fallbacks = scope.fallbacks(scope.workflow.steps[review.name], review.model)
+        models = [scope.model(review.model), *(each.model for each in fallbacks)]
         to_read, spent = read + min(unread, review.evidence_bytes), state.step_spend[review.name]
         needs.append(max((review.need(model, to_read, spent) for model in models), key=attrgetter("usd")))
         to_read_one = Spend(max(WorstCase.of(model, 1).input_usd for model in models) * COUNT_MARGIN, tokens=1)

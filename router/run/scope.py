@@ -21,7 +21,7 @@ from tierroute.router.run.stop_signal import StopSignal
 from tierroute.router.tracing import Tracing
 from tierroute.router.workflow.data_policy import regions_of
 from tierroute.router.workflow.graph import Workflow
-from tierroute.schemas.fallback import StandIn
+from tierroute.schemas.fallback import FallbackModel
 from tierroute.schemas.journal import Entry
 from tierroute.schemas.limits import Permissions, Quota
 from tierroute.schemas.models import Model
@@ -106,9 +106,9 @@ class AgentScope:
         """The header has no row for a model that came into the workflow after the run began."""
         return self.state.models.get(model_id) or self.workflow.models[model_id]
 
-    def stand_ins(self, step: BaseStep, model_id: str) -> Sequence[StandIn]:
+    def fallbacks(self, step: BaseStep, model_id: str) -> Sequence[FallbackModel]:
         """At the prices that the run began with."""
-        return [StandIn(each.id, self.model(each.id)) for each in self.workflow.stand_ins(step, model_id)]
+        return [FallbackModel(each.id, self.model(each.id)) for each in self.workflow.fallbacks(step, model_id)]
 
     def context(self, state: RunState) -> Context:
         return with_copies(self.uncopied_context(state))

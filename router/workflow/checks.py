@@ -127,7 +127,7 @@ def _size_faults(root: AgentNode) -> Faults:
     """In subagents too, since a variant can change their models after they were checked."""
     for agent in root.agents():
         for step, use in agent.workflow.model_uses:
-            models = [use.model, *(each.id for each in agent.workflow.stand_ins(step, use.model))]
+            models = [use.model, *(each.id for each in agent.workflow.fallbacks(step, use.model))]
             limited = None if use.is_guess else next(filter(limits_schemas, models), None)
             if use.schema and limited and (problem := over_limits(use.schema)):
                 model = limited if limited == use.model else f"its fallback {limited}"

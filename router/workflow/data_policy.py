@@ -52,7 +52,7 @@ def _step_faults(agent: AgentNode, step: BaseStep, regions: list[str]) -> Iterat
     models = [(use.option, use.model) for use in step.model_uses]
     if step.compacts_at:
         models.append(("summary_model", summary_model(step, agent.lineage)))
-    models += [("fallback", each.id) for _, model in models for each in agent.workflow.stand_ins(step, model)]
+    models += [("fallback", each.id) for _, model in models for each in agent.workflow.fallbacks(step, model)]
     for option, model in models:
         by_region = (agent.backend.region_problem(region, model) for region in regions)
         if problem := _model_problem(model, agent.lineage) or next(filter(None, by_region), None):

@@ -11,7 +11,7 @@ from pydantic import InstanceOf
 from tierroute.router.backend.protocol import RouterBackend
 from tierroute.router.workflow.learned_file import LearnedModel
 from tierroute.schemas.errors import WorkflowError
-from tierroute.schemas.fallback import Fallback, StandIn, stand_ins_for
+from tierroute.schemas.fallback import Fallback, FallbackModel, fallbacks_for
 from tierroute.schemas.journal import RunStarted
 from tierroute.schemas.limits import Budget, DataPolicy, Permissions, Quota
 from tierroute.schemas.messages import Block
@@ -98,7 +98,7 @@ class Workflow:
             step.name: step.with_models_found(self.table.wire_id, LearnedModel.load) for step in _distinct(spec)
         }
         self.fallback = Fallback(spec.fallback, self.table, self.policy)
-        self._own_stand_ins = {name: self._checked_stand_ins(step) for name, step in self.steps.items()}
+        self._own_fallbacks = {name: self._checked_fallbacks(step) for name, step in self.steps.items()}
         self.steps = {name: step.with_branches(partial(self._branch, step)) for name, step in self.steps.items()}
         self.branches = {name: branches_of(step) for name, step in self.steps.items()}
         self.first = spec.steps[0].name
@@ -150,7 +150,7 @@ class Workflow:
         compacted = (step for step in self.steps.values() if step.compacts_at)
         uses = [(step, use.model) for step, use in self.model_uses] + self.models_of_step_branches
         uses += [(step, self.table.wire_id(step.summarized_by or SUMMARY_MODEL)) for step in compacted]
-        ids = [*(model_id for _, model_id in uses), *(each.id for use in uses for each in self.stand_ins(*use))]
+        ids = [*(model_id for _, model_id in uses), *(each.id for use in uses for each in self.fallbacks(*use))]
         return {model_id: row for model_id in ids if (row := self.table.find(model_id))}
 
     @cached_property
@@ -201,10 +201,10 @@ class Workflow:
             if step.output_type.is_text and not step.as_reviewer and self._is_heard(name)
         }
 
-    def stand_ins(self, step: BaseStep, model_id: str) -> Sequence[StandIn]:
+    def fallbacks(self, step: BaseStep, model_id: str) -> Sequence[FallbackModel]:
         """For one of the models that this step sends to, in order. They are no part of its pins."""
-        own = self._own_stand_ins[step.name]
-        if own is None or (step.own_stand_ins and model_id != step.model_uses[0].model):
+        own = self._own_fallbacks[step.name]
+        if own is None or (step.own_fallbacks and model_id != step.model_uses[0].model):
             own = self.fallback.of(model_id)
         if own and step.turn_upgrade and model_id == step.turn_upgrade.model != step.model_uses[0].model:
             # The turn was taken from the step's own model, so an outage must not hand it back.
@@ -297,12 +297,12 @@ class Workflow:
             raise fault_in_branch(step, name, error) from None
         return Branch(label=label, workflow=workflow, is_step=True)
 
-    def _checked_stand_ins(self, step: BaseStep) -> Sequence[StandIn] | None:
+    def _checked_fallbacks(self, step: BaseStep) -> Sequence[FallbackModel] | None:
         """Its own model is left out, so that steps can share a list and a variant can take any model."""
-        if step.own_stand_ins is None:
+        if step.own_fallbacks is None:
             return None
         try:
-            listed = stand_ins_for(None, step.own_stand_ins, self.table, self.policy)
+            listed = fallbacks_for(None, step.own_fallbacks, self.table, self.policy)
         except WorkflowError as error:
             raise step.fault(error.problem, *error.option) from None
         return [each for each in listed if each.id != step.model_uses[0].model]

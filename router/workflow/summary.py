@@ -53,8 +53,8 @@ def _starved_steps(workflow: Workflow) -> Iterator[str]:
 
 
 def _kept_for(review: Reviewer, workflow: Workflow, tokens_to_read: int) -> Decimal:
-    stand_ins = workflow.stand_ins(workflow.steps[review.name], review.model)
-    models = [workflow.models[review.model], *(each.model for each in stand_ins)]
+    fallbacks = workflow.fallbacks(workflow.steps[review.name], review.model)
+    models = [workflow.models[review.model], *(each.model for each in fallbacks)]
     return max(review.need(model, tokens_to_read, Spend()).usd for model in models)
 
 
@@ -98,7 +98,7 @@ def _caption(workflow: Workflow, name: str) -> str:
 
 
 def _models_of(workflow: Workflow, step: BaseStep, use: ModelUse) -> str:
-    chain = " or else ".join([use.model, *(each.id for each in workflow.stand_ins(step, use.model))])
+    chain = " or else ".join([use.model, *(each.id for each in workflow.fallbacks(step, use.model))])
     if use.option != "upgrade" or (upgrade := step.turn_upgrade) is None:
         return chain
     return f"up to {chain} on {' or '.join(upgrade.on)}" + " to stay" * upgrade.stay

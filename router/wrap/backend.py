@@ -56,7 +56,7 @@ class NextHandler(RouterBackend):
     has_handed_over: bool = False
 
     @property
-    def allows_stand_ins(self) -> bool:
+    def allows_fallback(self) -> bool:
         return not self.has_handed_over
 
     @property

@@ -20,7 +20,7 @@ from tierroute.router.wrap.ledger import CallLedger, Outcome, without_quotes
 from tierroute.router.wrap.options import WrapSetup
 from tierroute.router.wrap.request import AppRequest
 from tierroute.schemas.errors import describe
-from tierroute.schemas.fallback import StandIn
+from tierroute.schemas.fallback import FallbackModel
 from tierroute.schemas.journal import CallAnswered, CallFailed, CallReserved
 from tierroute.schemas.models import Model
 from tierroute.schemas.results import StepError
@@ -56,7 +56,7 @@ class Call:
         return attempt.deliver()
 
     async def ask(self, body: Body, *, request: APIRequest | None = None, reads_stream: bool = False) -> Attempt:
-        """One model's answer, or that of its stand-in. Raises `CallRefusedError` if nothing may be sent.
+        """One model's answer, or that of its fallback. Raises `CallRefusedError` if nothing may be sent.
 
         Args:
             request: What the body goes in, if not the app's own request.
@@ -67,7 +67,7 @@ class Call:
         backend.keeps_content, backend.has_ceiling = reads_stream or ledger.records, ledger.has_ceiling
         try:
             call = self._model_call(self._within_policy(body))
-            backend.can_fall_back = bool(call.stand_ins)
+            backend.can_fall_back = bool(call.fallbacks)
             reply = await Meter(backend, setup.table, setup.throttles, retries=0).call(call, ledger)
         except CallRefusedError:
             raise
@@ -122,15 +122,15 @@ class Call:
         row = row or setup.unpriced(model_id)
         if body["max_tokens"] > row.max_output_tokens:  # That is for the API to refuse.
             row = replace(row, max_output_tokens=body["max_tokens"])
-        stand_ins = [self._beside(model_id, each) for each in setup.stand_ins.of(model_id)]
+        fallbacks = [self._beside(model_id, each) for each in setup.fallbacks.of(model_id)]
         request = AppRequest(body, row, size)
-        return ModelCall(request, row, output_range(body), stand_ins=stand_ins, counts_before_lowering=True)
+        return ModelCall(request, row, output_range(body), fallbacks=fallbacks, counts_before_lowering=True)
 
-    def _beside(self, model_id: str, stand_in: StandIn) -> StandIn:
+    def _beside(self, model_id: str, fallback: FallbackModel) -> FallbackModel:
         """With the id that this client's server knows it by, and in the same geography as the model asked for."""
         platform = self.setup.platform
         region = self.setup.region or platform.geography_of(model_id)
-        return StandIn(platform.for_sending({"model": stand_in.id}, region)["model"], stand_in.model)
+        return FallbackModel(platform.for_sending({"model": fallback.id}, region)["model"], fallback.model)
 
     def _revised(self, body: Body, is_unpriced: bool, reserved: CallReserved, outcome: Outcome) -> Outcome:
         """With no ceiling, a cost that is not known is estimated only now, and is booked as unconfirmed."""

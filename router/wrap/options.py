@@ -17,7 +17,7 @@ from tierroute.router.wrap.books import Books
 from tierroute.router.wrap.recent import Recent
 from tierroute.router.wrap.spending import Labels, Tally
 from tierroute.schemas.errors import WorkflowError
-from tierroute.schemas.fallback import Fallback, StandIn
+from tierroute.schemas.fallback import Fallback, FallbackModel
 from tierroute.schemas.limits import DataPolicy, Quota
 from tierroute.schemas.models import TIERS, Model, ModelTable
 from tierroute.schemas.spec import TAKES_ONE_ARGUMENT, Spec, repeats, suggest
@@ -88,13 +88,13 @@ class WrapSetup:
         self.region = None if policy.region == ANYWHERE else policy.region
         self.allowed = [self._found(name, "data_policy").model.id for name in policy.models or ()]
         self.has_policy = bool(self.allowed or self.region)
-        self.stand_ins = Fallback(self.fallback, self.table, policy)
+        self.fallbacks = Fallback(self.fallback, self.table, policy)
         self.tiers = self._tiers()
         self._warned: set[str] = set()
         for _, name in repeats(quota.name for quota in options.quotas):
             raise options.fault(f"quotas: two are named {name!r}", "quotas")
-        for stand_in in (each for chain in self.stand_ins.chains.values() for each in chain):
-            self._require_allowed(stand_in.id, "fallback")
+        for fallback in (each for chain in self.fallbacks.chains.values() for each in chain):
+            self._require_allowed(fallback.id, "fallback")
         if inspect.iscoroutinefunction(options.check) and not self.is_async:
             raise options.fault("check: a sync client cannot await it; give a plain function", "check")
         if options.record and not (self.books and self.books.is_given):
@@ -125,7 +125,7 @@ class WrapSetup:
             self._warned.add(message)
             logger.warning("%s", message)
 
-    def _tiers(self) -> dict[str, StandIn]:
+    def _tiers(self) -> dict[str, FallbackModel]:
         """Of the default tiers, those that the data policy allows."""
         if self.models is None:
             usual = {name: self._found(name, "models") for name in TIERS}
@@ -135,10 +135,10 @@ class WrapSetup:
             self._require_allowed(tier.id, "models")
         return tiers
 
-    def _found(self, name: str, option: str) -> StandIn:
+    def _found(self, name: str, option: str) -> FallbackModel:
         if not (row := self.table.find(name)):
             raise self.options.fault(f"{option}: there is no model {name!r}; {suggest(name, self.table.names)}", option)
-        return StandIn(self.table.wire_id(name), row)
+        return FallbackModel(self.table.wire_id(name), row)
 
     def _require_allowed(self, model_id: str, option: str) -> None:
         if problem := self.policy_problem(model_id):

@@ -131,12 +131,12 @@ class Conversation:
             self.caches_for_an_hour |= _has_hour_marker([part])
 
     def measure(self, reply: CallAnswered, sent_to: str | None = None) -> None:
-        """`sent_to` is the id in the request, which may be neither its own model's nor a stand-in's."""
+        """`sent_to` is the id in the request, which may be neither its own model's nor a fallback's."""
         self._container = reply.container or self._container
         if reply.usage.prompt_tokens:
             self._measured_tokens, self._unmeasured_bytes = reply.usage.prompt_tokens, 0
             self.unmeasured_media, self.last_measure = Media(), reply
-            self._measured_by = model_id = sent_to or reply.stand_in or self.settings["model"]
+            self._measured_by = model_id = sent_to or reply.fallback_model or self.settings["model"]
             self._last_sent[model_id] = len(self.messages) - 1
 
     def keep(self, reply: CallAnswered) -> None:

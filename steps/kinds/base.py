@@ -167,7 +167,7 @@ class BaseStep(Spec, ABC):
         return ()
 
     @property
-    def own_stand_ins(self) -> Sequence[str] | None:
+    def own_fallbacks(self) -> Sequence[str] | None:
         """Those for the first of its models, in place of the router's. An empty list leaves all its models without."""
         return None
 

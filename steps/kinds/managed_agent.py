@@ -113,7 +113,7 @@ class ManagedAgent(RuntimeStep):
         return [ModelUse("model", self.model, self.prompt, None, self.effort, None, EXPECTED_OUTPUT, cache=True)]
 
     @property
-    def own_stand_ins(self) -> Sequence[str] | None:
+    def own_fallbacks(self) -> Sequence[str] | None:
         """A session keeps its model."""
         return ()
 

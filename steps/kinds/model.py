@@ -134,7 +134,7 @@ class ModelStep(BaseStep):
         return [use._replace(calls=self.votes or 1, votes=self.votes, thinking=self.thinking)]
 
     @property
-    def own_stand_ins(self) -> Sequence[str] | None:
+    def own_fallbacks(self) -> Sequence[str] | None:
         return self.fallback
 
     def with_models_found(self, wire_id: Callable[[str], str], load: Callable[[Path | str], LinearModel]) -> Self:

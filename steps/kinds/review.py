@@ -119,7 +119,7 @@ class Review(ModelStep):
         (ruling, source), tally = await self._ask_model(effects, asked_for)
         visit = effects.state.visit
         replies = [visit.last_reply, *(vote.outcome for vote in visit.side_calls.values())]
-        by_fallback = any(isinstance(reply, CallAnswered) and reply.stand_in for reply in replies)
+        by_fallback = any(isinstance(reply, CallAnswered) and reply.fallback_model for reply in replies)
         judgement = Judgement(step=self.name, verdict=ruling.verdict, feedback=ruling.feedback, by_fallback=by_fallback)
         if ruling.verdict == "sent_back":
             return Done(draft, passed_on=True, judgement=judgement, tally=tally)

@@ -55,7 +55,7 @@ class Upgrader:
         """In an outage, it may have stood in for the loop's own, with the very request that an upgrade would send."""
         if self._state.visit.step in self._state.upgraded:
             return True
-        if reply.stand_in != self._upgrade.model:
+        if reply.fallback_model != self._upgrade.model:
             return False
         settings = self._transcript.conversation.settings
         return "thinking" not in settings and settings.get("output_config", {}).get("effort") == self._upgrade.effort

@@ -60,7 +60,7 @@ class TrialBackend(Wrapper):
         return int(kept["tokens"]) if kept and kept["tokens"] else None
 
     @property
-    def allows_stand_ins(self) -> bool:
+    def allows_fallback(self) -> bool:
         """A design is scored on its own models, and a replay asks what the recording did, whatever a breaker says."""
         return False
 

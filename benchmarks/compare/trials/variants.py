@@ -33,7 +33,7 @@ def variant(router: Router[T], changes: Mapping[str, Any]) -> Router[T]:
     `STEP.thinking` turns that on or off. A loop's `STEP.upgrade` takes an `Upgrade`, a model or `None`, and
     `STEP.upgrade.FIELD` changes one of its options.
     `*` is every step with a model, those of subagents too, and `*.model` gives a single-model baseline, which
-    has no stand-ins and no upgrades.
+    has no fallbacks and no upgrades.
     A step within a branch goes by its path, as in `extract/read.model` or `checks/guard/sort.effort`.
     Each option of a step of your own can be changed too, as in `vote.votes`.
     A dearer model raises dollar budgets by as much as it is dearer, unless they are given as well.

@@ -1,4 +1,4 @@
-"""Remembers that a model is failing, so that later calls go straight to its stand-in, and finds out when it is back."""
+"""Remembers that a model is failing, so that later calls go straight to its fallback, and finds out when it is back."""
 
 import logging
 import os

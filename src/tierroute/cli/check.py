@@ -8,10 +8,10 @@ from tierroute.cli.shared.loading import flow_argument, load
 from tierroute.cli.shared.terminal import json_option, say, say_json, say_table
 from tierroute.router.workflow import summary
 from tierroute.router.workflow.dearest_paths import dearest_paths
+from tierroute.router.workflow.fallback_notes import fallback_notes
 from tierroute.router.workflow.hosted_steps import hosted_steps
 from tierroute.router.workflow.model_notes import model_notes
 from tierroute.router.workflow.permission_notes import permission_notes
-from tierroute.router.workflow.stand_in_notes import stand_in_notes
 from tierroute.router.workflow.subagent import AgentNode
 from tierroute.router.workflow.tool_notes import tool_notes
 from tierroute.router.workflow.upgrade_notes import upgrade_notes
@@ -56,7 +56,7 @@ def check(flow: Path, as_json: bool) -> None:
 
 def _notes(root: AgentNode) -> list[str]:
     workflow = root.workflow
-    notes = [*model_notes(root), *stand_in_notes(root), *upgrade_notes(root), *tool_notes(root)]
+    notes = [*model_notes(root), *fallback_notes(root), *upgrade_notes(root), *tool_notes(root)]
     notes += summary.starved_steps(workflow)
     terms = "one request can pass any budget, and Anthropic keeps its sessions until their runs are deleted"
     notes += [f"{name} is hosted: {terms}." for name in hosted_steps(root)]

@@ -127,7 +127,7 @@ def test_a_run_that_a_changed_workflow_refuses_shows_its_cost_and_can_still_go_o
     assert len(sim.requests) == 3 * 3
 
 
-def test_a_stand_in_answers_once_the_retries_are_used_up():
+def test_a_fallback_answers_once_the_retries_are_used_up():
     respond = lambda request: Fault.status(529) if "haiku" in request.model else "ok"  # noqa: E731
     router, sim = desk(respond=respond, retries=1, fallback={"haiku": ["sonnet"]})
     [result] = through(router, rows(1))

@@ -158,7 +158,7 @@ def test_a_stream_that_fails_before_its_first_block_falls_back():
             assert streamed(wrap(bare, fallback={"opus": ["sonnet"]}), model=OPUS).model == SONNET
 
 
-def test_no_model_is_asked_after_the_app_has_closed_a_stand_ins_stream():
+def test_no_model_is_asked_after_the_app_has_closed_a_fallbacks_stream():
     client, sim = wrapped(*[OVERLOADED, "a"] * 3, Fault.hang("Hello there"), fallback={"opus": ["sonnet"]})
     for _ in range(3):
         ask(client, model=OPUS)

@@ -1,9 +1,9 @@
-"""Where a valid workflow's stand-ins would not help in an outage."""
+"""Where a valid workflow's fallbacks would not help in an outage."""
 
 from collections.abc import Iterator
 
 from tierroute.router.workflow.subagent import AgentNode
-from tierroute.schemas.fallback import StandIn
+from tierroute.schemas.fallback import FallbackModel
 from tierroute.schemas.models import AS_OF, END_OF_LIFE, base_id
 from tierroute.schemas.money import exact_arithmetic
 from tierroute.schemas.spec import exact
@@ -12,7 +12,7 @@ from tierroute.steps.kinds.base import BaseStep, ModelUse
 
 
 @exact_arithmetic
-def stand_in_notes(root: AgentNode) -> list[str]:
+def fallback_notes(root: AgentNode) -> list[str]:
     return [
         f"{agent.prefix}{step.name} {note}."
         for agent in root.agents()
@@ -23,17 +23,17 @@ def stand_in_notes(root: AgentNode) -> list[str]:
 
 def _notes(agent: AgentNode, step: BaseStep, use: ModelUse) -> Iterator[str]:
     *callers, workflow = agent.lineage
-    for stand_in in workflow.stand_ins(step, use.model):
-        for problem in _problems(agent, step, use, stand_in):
-            yield f"falls back on {stand_in.id}, {problem}"
-    has_no_say = step.own_stand_ins is None and workflow.spec.fallback is None
+    for fallback in workflow.fallbacks(step, use.model):
+        for problem in _problems(agent, step, use, fallback):
+            yield f"falls back on {fallback.id}, {problem}"
+    has_no_say = step.own_fallbacks is None and workflow.spec.fallback is None
     if has_no_say and any(caller.fallback.of(use.model) for caller in callers):
         yield f"has no fallback for {use.model}, though its caller has. A subagent takes a `fallback` of its own"
 
 
-def _problems(agent: AgentNode, step: BaseStep, use: ModelUse, stand_in: StandIn) -> Iterator[str]:
-    row, own = stand_in.model, agent.workflow.models[use.model]
-    if end := END_OF_LIFE.get(base_id(stand_in.id)):
+def _problems(agent: AgentNode, step: BaseStep, use: ModelUse, fallback: FallbackModel) -> Iterator[str]:
+    row, own = fallback.model, agent.workflow.models[use.model]
+    if end := END_OF_LIFE.get(base_id(fallback.id)):
         yield f"which {'was retired' if end <= AS_OF else 'is deprecated, and ends'} on {end}"
     floor = WorstCase.of(row, 0).usd(use.room.least)
     if any(usd is not None and floor > exact(usd) for usd in (step.limits.usd, agent.workflow.budget.usd)):
