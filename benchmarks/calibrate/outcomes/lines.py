@@ -1,5 +1,6 @@
 """Reads the lines of an outcome table, and refuses those that are not whole."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,13 +13,37 @@ from tierroute.schemas.errors import InputError, summarize
 from tierroute.schemas.models import ModelTable
 from tierroute.schemas.spec import suggest
 from tierroute.steps.kinds.answer_features import output_text
+from tierroute.steps.values.conversion import to_data
 from tierroute.steps.values.json_data import as_text
 
 SCORE_FIELDS = ("score", "confidence")
 """The fields of an output that a table has as its `score`."""
 
 Outcomes = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
-Name = Annotated[str, BeforeValidator(lambda value: "" if value is None else as_text(value))]
+
+
+def _plain(value: Any) -> Any:
+    """As JSON data, with `None` for a gap. A data frame has NaN or NA there, and numbers of numpy's own types."""
+    if hasattr(value, "dtype") and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value if isinstance(value, float | str | int | None) else to_data(value)
+
+
+def _name(value: Any) -> str:
+    """pandas has whole numbers as 3.0 once their column has a gap."""
+    if (value := _plain(value)) is None:
+        return ""
+    return as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _output(value: Any) -> str | None:
+    return None if (value := _plain(value)) is None else output_text(value)
+
+
+Name = Annotated[str, BeforeValidator(_name)]
+Flag = Annotated[bool | None, BeforeValidator(_plain)]
 
 
 class ModelOutcome(BaseModel):
@@ -26,14 +51,14 @@ class ModelOutcome(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
-    correct: bool | None = None
-    cost_usd: Annotated[float, Field(ge=0)] | None = None
-    check_passed: bool | None = None
-    score: float | None = None
-    agreement: Annotated[float, Field(ge=0, le=1)] | None = None
+    correct: Flag = None
+    cost_usd: Annotated[Annotated[float, Field(ge=0)] | None, BeforeValidator(_plain)] = None
+    check_passed: Flag = None
+    score: Annotated[float | None, BeforeValidator(_plain)] = None
+    agreement: Annotated[Annotated[float, Field(ge=0, le=1)] | None, BeforeValidator(_plain)] = None
     answer: Name = ""
-    output: Annotated[str | None, BeforeValidator(lambda value: None if value is None else output_text(value))] = None
-    is_design: bool = False
+    output: Annotated[str | None, BeforeValidator(_output)] = None
+    is_design: Flag = None
 
 
 class OutcomeLine(BaseModel):
@@ -46,7 +71,7 @@ class OutcomeLine(BaseModel):
     text: Name = ""
     group: Name = ""
     category: Name = ""
-    simulated: bool | None = None
+    simulated: Flag = None
     tiers: dict[str, ModelOutcome]
 
 
@@ -86,6 +111,8 @@ def _without_designs(line: OutcomeLine, known: list[str]) -> list[str]:
 
 
 def _records(outcomes: Outcomes) -> Iterator[tuple[str, Any]]:
+    if hasattr(outcomes, "columns"):
+        raise InputError('give the rows of a data frame, as from `frame.to_dict("records")`, and not the frame')
     if not isinstance(outcomes, str | os.PathLike):
         return ((f"case {number}", cells) for number, cells in enumerate(outcomes, 1))
     path = Path(outcomes)

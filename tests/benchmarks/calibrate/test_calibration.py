@@ -3,6 +3,8 @@
 import random
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 from outcome_tables import HAIKU, OPUS, SONNET, saved, table
 
@@ -158,7 +160,7 @@ def test_without_scikit_learn_the_text_router_is_skipped_and_that_is_said(monkey
         (lambda line: line["tiers"].update({OPUS: None}), f"no outcome for '{OPUS}'"),
         (lambda line: line["tiers"][OPUS].update(correct="maybe"), "correct: Input should be a valid boolean"),
         (lambda line: line["tiers"][OPUS].update(cost_usd=-1), "cost_usd: Input should be greater"),
-        (lambda line: line["tiers"][OPUS].update(cost_usd=float("nan")), "cost_usd: Input should be a finite"),
+        (lambda line: line["tiers"][OPUS].update(cost_usd=float("inf")), "cost_usd: Input should be a finite"),
         (lambda line: line["tiers"][OPUS].update(cost_usd=None), "has no cost_usd"),
         (lambda line: line["tiers"][HAIKU].pop("check_passed"), "has no check_passed"),
         (lambda line: line.update(id="case-0"), "'case-0' is also at .*line 1"),
@@ -203,3 +205,25 @@ def test_models_can_be_named_by_their_aliases():
         line["tiers"] = {f"claude-{name.split('-')[1]}-5-5": outcome for name, outcome in line["tiers"].items()}
     named = calibrate(lines, models=["haiku", "opus"]).models
     assert {each.model for each in named} == {"claude-haiku-5-5", "claude-opus-5-5"}
+
+
+@pytest.mark.parametrize("gap", [np.nan, pd.NA])
+def test_a_table_that_went_through_pandas_gives_what_the_plain_one_does(tmp_path, gap):
+    """Its gaps are not one more group, category or answer, and its whole numbers are not 3.0."""
+    plain, framed = table("score", cases=120), []
+    for n, line in enumerate(plain):
+        line |= {"group": n // 2 if n < 20 else None, "category": n % 3 if n % 7 else None}
+        cheap = line["tiers"][HAIKU]
+        cheap |= {"output": "Yes." if n % 5 else None, "score": cheap["score"] if n % 11 else None}
+        cells = {key: gap if value is None else np.array(value)[()] for key, value in cheap.items()}
+        framed.append(line | {"tiers": line["tiers"] | {HAIKU: cells}})
+    frame = pd.DataFrame(framed)
+    frame.to_json(file := tmp_path / "outcomes.jsonl", orient="records", lines=True)
+
+    expected = calibrate(plain, max_loss=0.1)
+    assert (expected.units, expected.kind, expected.signals) == (110, "cascade", ["score", "category"])
+    assert calibrate(frame.to_dict("records"), max_loss=0.1).model_dump() == expected.model_dump()
+    from_file = calibrate(file, max_loss=0.1)
+    assert (from_file.policy, from_file.interval) == (expected.policy, expected.interval)
+    with pytest.raises(InputError, match=r"frame\.to_dict"):
+        calibrate(frame)
