@@ -32,8 +32,7 @@ def policy_notes(result: CalibrationReport, router: Router[Any], template: Workf
             f"The learned check reads the answer of {template.name!r}, but a run can end with another step's. If that "
             "is what the table has, the check learned from the wrong answers: calibrate --without output."
         )
-    if moves := template.moves_between_tiers():
-        yield f"The policy replaces these edges. If one is a rule of yours, put it back: {'; '.join(moves)}."
+    yield from _what_is_left_out(template)
     if others := [name for name in workflow.model_steps if name not in template.replaced]:
         yield (
             f"These steps keep their models: {', '.join(others)}. So the table's figures are not this workflow's. "
@@ -45,6 +44,14 @@ def policy_notes(result: CalibrationReport, router: Router[Any], template: Workf
         yield "The run's budget is unchanged. See that it has room for the dearest way through."
     if isinstance(policy, Cascade) and any(tool.writes for tool in workflow.steps[template.name].toolbox.values()):
         yield f"{template.name!r} has tools that write. What a lower model wrote is not undone when a case moves up."
+
+
+def _what_is_left_out(template: WorkflowTemplate) -> Iterator[str]:
+    if moves := template.moves_between_tiers():
+        yield f"The policy replaces these edges. If one is a rule of yours, put it back: {'; '.join(moves)}."
+    for step in template.steps:
+        if step["name"] in template.replaced and step.get("upgrade"):
+            yield f"The upgrade of {step['name']!r} is left out, as each model in the table worked alone."
 
 
 def _ends_runs(template: WorkflowTemplate, workflow: Workflow) -> bool:

@@ -16,7 +16,7 @@ from tierroute.steps.values.shapes import Shape
 
 Data = dict[str, Any]
 
-_BY_TIER = ("name", "model", "next", "budget", "effort", "thinking", "max_tokens", "sees", "votes")
+_BY_TIER = ("name", "model", "next", "budget", "effort", "thinking", "max_tokens", "sees", "votes", "upgrade")
 _CONDITIONS = ("when", "on", "sample")
 
 
@@ -126,14 +126,14 @@ class WorkflowTemplate:
         return {name: self.free_name(f"{name}_{suffix}") if len(models) > 1 else name for name in own}
 
     def on_model(self, model: str) -> Data:
-        """The routed step with the effort and the budget that `compare` gave it on this model."""
+        """The routed step as a baseline had it on this model: with that effort and budget, and no upgrade."""
         if not self._workflow.table.find(model):
             raise InputError(
                 f"the policy uses {model!r}, which is no model that the workflow knows. "
                 "Add it to the workflow's model_table, or name the models to use with --model"
             )
         varied = variant(self._router, {f"{self.name}.model": model}).workflow.model_steps[self.name]
-        step: Data = deepcopy(self.answer) | {"model": model}
+        step: Data = deepcopy(_without(self.answer, ["upgrade"])) | {"model": model}
         if varied.effort is None:
             step.pop("effort", None)
         if varied.thinking:

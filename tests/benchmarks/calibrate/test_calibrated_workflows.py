@@ -265,3 +265,12 @@ def test_the_command_refuses_bad_files_and_steps_before_it_starts(flags, complai
     Path("two.yaml").write_text(WITH_TWO_TASKS)
     ran = CliRunner().invoke(main, f"calibrate {saved(table(cases=5))} {flags}")
     assert (ran.exit_code, ran.stdout, complaint in ran.stderr) == (2, "", True)
+
+
+def test_a_loop_loses_its_upgrade_as_the_baselines_did():
+    """Kept, it would hand the answers of every copy, even of Opus, to a model that the policy does not have."""
+    Path("flow.yaml").write_text(
+        FLOW.replace("kind: prompt", f"kind: loop\n    upgrade: {{model: {SONNET}, on: answer}}")
+    )
+    written = assert_runs_as_computed(table("check", cases=100), "cascade", max_loss=0.02)
+    assert "The upgrade of 'solve' is left out" in written
