@@ -23,6 +23,12 @@ _STYLE = """
 #policy .route { font-size: 14px; }
 #deploy pre { margin: 6px 0 0; font-size: 13px; text-indent: 0; user-select: all; }
 #deploy pre + p { margin-top: 16px; }
+@media (max-width: 640px) {
+  #policy .route { grid-template-columns: 1fr; }
+  #gap tr > :first-child { flex-basis: 100%; padding-bottom: 0; font-weight: 600; }
+  #gap tr > :nth-child(2) { flex: 0.7; }
+  #gap tr > :nth-child(n + 4) { flex: none; width: 70px; padding-right: 0; white-space: nowrap; }
+}
 """
 _RENDERER = Renderer(Path(__file__).with_name("templates"), style=_STYLE)
 

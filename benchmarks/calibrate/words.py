@@ -4,6 +4,7 @@ import math
 
 from tierroute.benchmarks.calibrate.report import CalibrationReport, GapRecovery, Traffic
 from tierroute.benchmarks.pages.formatting import percent, points, usd
+from tierroute.benchmarks.statistics.score_interval import Interval
 
 SIMULATED = "SIMULATED: these outcomes came from a stand-in, not Claude. They say nothing of Claude's quality."
 _VERDICTS = {"met": "met", "not_shown": "not shown to be met", "missed": "missed"}
@@ -71,7 +72,7 @@ def warnings(result: CalibrationReport, growth: float | None) -> list[str]:
         found.append(f"Held out, the target was missed: {target(result)}.")
     elif result.target_verdict == "not_shown":
         found.append(f"The cases are too few to prove the target: {_why_not_shown(result, growth)}.")
-    if result.kind == "single" and (result.accuracy, result.cost) != (result.fitted.accuracy, result.fitted.cost):
+    if _is_close(result):
         found.append("The choice is close: some folds chose another model, and the held-out figures include those.")
     if result.kind == "category" or (result.gap and result.gap.signal == "category"):
         found.append(
@@ -90,22 +91,50 @@ def target(result: CalibrationReport) -> str:
 
 def facts(result: CalibrationReport) -> dict[str, str]:
     """By label. What is in brackets is a 95% interval."""
-    mix, groups = result.mix, f" in {result.units:,} groups" if result.units < result.cases else ""
-    shares = ", ".join(f"{percent(share)} {model}" for model, share in mix.shares.items())
+    groups = f" in {result.units:,} groups" if result.units < result.cases else ""
     return {
         "Policy": result.policy,
         "Traffic": "; ".join(map(_traffic, result.traffic)),
         "Target": f"{target(result)}: {_VERDICTS[result.target_verdict]}",
         "Accuracy": f"{percent(result.accuracy)} ({' to '.join(map(percent, result.interval))})",
-        "Change": f"{points(result.difference)} points ({' to '.join(map(points, result.difference_interval))}) "
-        f"against {result.reference.model}, the best single model",
-        "Cost": f"{_per_case(result, result.cost)}, "
-        f"which saves {percent(result.saved)} ({' to '.join(map(percent, result.saved_interval))})",
-        "Best mix": f"{percent(mix.accuracy)} for that cost, at random: {shares}. "
-        f"The policy leads it by {points(mix.gain)} points ({' to '.join(map(points, mix.gain_interval))})",
+        **_beside_best_model(result),
+        "Best mix": _beside_best_mix(result),
         "Held out": f"{result.cases:,} cases{groups}, {result.folds} folds; "
         f"signals: {', '.join(result.signals) or 'none'}",
     }
+
+
+def _is_only(result: CalibrationReport, model: str) -> bool:
+    """Whether the policy is that model, and every fold chose it too. There is then nothing to set against it."""
+    return result.rule == {"model": model} and not _is_close(result)
+
+
+def _is_close(result: CalibrationReport) -> bool:
+    return result.kind == "single" and (result.accuracy, result.cost) != (result.fitted.accuracy, result.fitted.cost)
+
+
+def _beside_best_model(result: CalibrationReport) -> dict[str, str]:
+    best, spent = result.reference.model, _per_case(result, result.cost)
+    if _is_only(result, best):
+        return {"Change": f"none, as {best} is the best single model", "Cost": spent}
+    return {
+        "Change": f"{_in_points(result.difference, result.difference_interval)} against {best}, the best single model",
+        "Cost": f"{spent}, which saves {percent(result.saved)} ({' to '.join(map(percent, result.saved_interval))})",
+    }
+
+
+def _beside_best_mix(result: CalibrationReport) -> str:
+    mix = result.mix
+    for model, share in mix.shares.items():
+        if math.isclose(share, 1) and _is_only(result, model):
+            return f"no random mix of models beats {model} alone for that cost"
+    shares = ", ".join(f"{percent(share)} {model}" for model, share in mix.shares.items())
+    against = f"Against that, the policy is at {_in_points(mix.gain, mix.gain_interval)}"
+    return f"{percent(mix.accuracy)} for that cost, at random: {shares}. {against}"
+
+
+def _in_points(difference: float, interval: Interval) -> str:
+    return f"{points(difference)} points ({' to '.join(map(points, interval))})"
 
 
 def _traffic(share: Traffic) -> str:

@@ -6,12 +6,19 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from comparison_page import browser as browser
-from outcome_tables import HAIKU, OPUS, SONNET, saved, table
+from comparison_page import fits
+from outcome_tables import HAIKU, OPUS, SONNET, answered, saved, table
 
 from tierroute import calibrate
 from tierroute.cli import main
 
 HOSTILE = "</pre>\"'><script>window.ran=1</script><img src=x.png onerror=window.ran=1>$(x)"
+BROKEN_WORDS = r"""cells => cells.flatMap(cell => [...cell.textContent.matchAll(/[^\s-]+/g)].filter(word => {
+    const range = new Range();
+    range.setStart(cell.firstChild, word.index);
+    range.setEnd(cell.firstChild, word.index + word[0].length);
+    return range.getClientRects().length > 1;
+}).map(word => word[0]))"""
 FLOW = """\
 version: 1
 steps:
@@ -118,3 +125,30 @@ def test_hostile_and_long_names_stay_text_and_simulated_outcomes_are_marked(show
     assert repr(HOSTILE) in page.inner_text(".policy")
     assert shlex.split(page.locator("#deploy pre").first.inner_text())[2] == name
     assert all(text.endswith("Simulated") for text in page.locator("section > h2").all_inner_texts())
+
+
+def facts_on(page):
+    return dict(row.split("\n", 1) for row in page.locator(".facts tr").all_inner_texts())
+
+
+def test_one_model_is_not_set_against_itself(show):
+    best = facts_on(show(calibrate(table(cases=200)).html()))
+    assert best["Change"] == f"none, as {OPUS} is the best single model"
+    assert best["Best mix"] == f"no random mix of models beats {OPUS} alone for that cost"
+    assert "saves" not in best["Cost"]
+
+    cheap = facts_on(show(calibrate(table(cases=200), max_loss=0.5).html()))
+    assert cheap["Change"].endswith(f"against {OPUS}, the best single model")
+    assert cheap["Best mix"] == f"no random mix of models beats {HAIKU} alone for that cost"
+
+    routed = facts_on(show(calibrate(table("check", cases=200)).html()))
+    assert "Against that, the policy is at +" in routed["Best mix"]
+
+
+@pytest.mark.parametrize("width", [320, 390])
+def test_no_word_of_the_tables_is_broken_on_a_phone(show, width):
+    page = show(calibrate(answered("score", "agreement", cases=100), max_loss=0.05).html())
+    page.set_viewport_size({"width": width, "height": 800})
+    assert {"agreement", "CPT(50%)"} <= {*page.inner_text("#gap table").split()}
+    assert page.locator("#gap th, #gap td, .facts th, #policy bdi").evaluate_all(BROKEN_WORDS) == []
+    assert fits(page)
