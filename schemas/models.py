@@ -120,6 +120,21 @@ def thinking_off(model_id: str, effort: Effort | None = None) -> dict[str, str] 
     return {"type": mode} if mode and ALL_EFFORTS.index(effort or "low") <= ALL_EFFORTS.index(highest) else None
 
 
+_TAKES_THINKING_BUDGET = {
+    f"claude-{name}" for name in ("haiku-4-5", "sonnet-4-5", "opus-4-5", "sonnet-4-6", "opus-4-6")
+}
+
+
+def nearest_thinking(thinking: dict[str, Any], model_id: str, effort: Effort | None) -> dict[str, Any] | None:
+    """A value of `thinking` that was meant for another model, as this one takes it. `None` if it always thinks."""
+    base, mode = base_id(model_id), thinking.get("type")
+    if mode in ("disabled", "between_tools"):
+        return thinking_off(model_id, effort)
+    if mode == "enabled" and base.startswith("claude-") and base not in _TAKES_THINKING_BUDGET:
+        return {name: value for name, value in thinking.items() if name != "budget_tokens"} | {"type": "adaptive"}
+    return thinking
+
+
 def base_id(model_id: str) -> str:
     """An id without its date and its cloud's additions."""
     decorated = _DECORATED_ID.fullmatch(model_id)

@@ -1,6 +1,7 @@
 """Replays each call site's sample on its own model and on cheaper ones, under one cap."""
 
 import asyncio
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
@@ -32,6 +33,8 @@ from tierroute.steps.outcomes import Halt, StepFailed
 from tierroute.steps.values.json_data import digest
 
 _WEEK_DAYS = 7
+_REQUEST_ID = re.compile(r" \(request [^\s)]+\)")
+"""Problems are counted by their reason, which this would make different for every call."""
 _Replies = list[tuple[Model, CallAnswered | Unanswered]]
 """Those to one call, with that of the site's own model first."""
 
@@ -255,5 +258,5 @@ def _account_of(call: RecordedCall) -> str:
 
 def _without_reply(failure: Unanswered, *, is_own: bool) -> Outcome:
     """A model that does not take the request cannot stand in, and why it does not is worth showing whole."""
-    problem = failure.reason if failure.is_refused else without_quotes(failure.reason)
+    problem = _REQUEST_ID.sub("", failure.reason) if failure.is_refused else without_quotes(failure.reason)
     return Outcome(False if failure.is_refused and not is_own else None, problem=problem)

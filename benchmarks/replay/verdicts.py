@@ -44,6 +44,9 @@ class Replayed:
     def agrees(self, model: str) -> bool | None:
         return self.outcomes[model].agrees if model in self.outcomes else None
 
+    def has_reply_of(self, model: str) -> bool:
+        return model in self.outcomes and self.outcomes[model].usd is not None
+
 
 class ModelReport(Value):
     """How one model did on the calls on which both it and the site's own were scored.
@@ -182,7 +185,17 @@ def _decide(
         return "too_few_calls", None, _too_few(min(unsure, key=lambda each: each.conversations_needed or 0))
     if len(sound) < len(others):
         return "undecided", None, unscored
-    return "keep", None, f"Each other model agrees less often than {own.model} does, or would cost no less."
+    return "keep", None, _why_kept(own.model, [each.model for each in others], replays)
+
+
+def _why_kept(own: str, others: Sequence[str], replays: Sequence[Replayed]) -> str:
+    """A model that took none of the requests has shown nothing of its answers."""
+    untried = [model for model in others if not any(each.has_reply_of(model) for each in replays)]
+    worse = f"Each other model agrees less often than {own} does, or would cost no less."
+    if not untried:
+        return worse
+    refused = f"Its requests, as they are, are not taken by {' or '.join(untried)}."
+    return refused if len(untried) == len(others) else f"{refused} {worse}"
 
 
 def _unsteady(model: str, agreement: float) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from tierroute.router.backend.protocol import Body
 from tierroute.router.wrap.bounds import Size
 from tierroute.schemas.fallback import nearest_effort
-from tierroute.schemas.models import ALL_EFFORTS, Model
+from tierroute.schemas.models import ALL_EFFORTS, Model, base_id, nearest_thinking
 from tierroute.steps.conversation.media import Media
 
 _COUNTED = ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config", "output_format")
@@ -40,9 +40,15 @@ class AppRequest:
 
 
 def for_model(body: Body, model_id: str, model: Model) -> Body:
-    """The same request to another model, within its output limit and with the nearest effort that it has."""
+    """The same request to another model, within its output limit and with the nearest effort and thinking."""
     changed: dict[str, Any] = body | {"model": model_id, "max_tokens": min(body["max_tokens"], model.max_output_tokens)}
+    effort = None
     if (config := body.get("output_config")) and config.get("effort") in ALL_EFFORTS:
-        config = config | {"effort": nearest_effort(config["effort"], model)}
+        effort = nearest_effort(config["effort"], model)
+        config = config | {"effort": effort}
         changed["output_config"] = {name: value for name, value in config.items() if value is not None}
+    if isinstance(thinking := body.get("thinking"), dict) and base_id(model_id) != base_id(body["model"]):
+        changed["thinking"] = nearest_thinking(thinking, model_id, effort)
+        if changed["thinking"] is None:
+            del changed["thinking"]
     return changed

@@ -413,3 +413,26 @@ def test_models_that_lose_the_whole_margin_are_seldom_moved_to(turns):
 
     assert sum(moves(0.87) for _ in range(300)) <= 15
     assert sum(moves(0.97) for _ in range(20)) >= 15
+
+
+@pytest.mark.parametrize(
+    ("model", "thinking", "sent"),
+    [
+        (SONNET, {"type": "between_tools"}, {"type": "disabled"}),
+        ("claude-sonnet-4-6", {"type": "enabled", "budget_tokens": 1024}, {"type": "adaptive"}),
+    ],
+)
+def test_a_cheaper_model_is_not_failed_for_how_the_call_spells_its_thinking(model, thinking, sent):
+    record(1, model=model, thinking=thinking, max_tokens=2000)
+    simulator = Simulator(respond=labelled)
+    assert only_site(simulator, "--model", "haiku")["models"][HAIKU]["agreement"] == 1
+    assert [request.body["thinking"] for request in simulator.requests] == [thinking, sent]
+
+
+def test_a_model_that_takes_none_of_the_requests_is_not_said_to_answer_worse():
+    forced = {"tools": TOOLS, "tool_choice": {"type": "any"}}
+    record(12, lambda _: ToolUse("look"), model="claude-opus-5", **forced)
+    site = only_site(Simulator(respond=lambda _: ToolUse("look")), "--model", "sonnet")
+    assert (site["decision"], site["reason"]) == ("keep", f"Its requests, as they are, are not taken by {SONNET}.")
+    [(problem, calls)] = site["models"][SONNET]["problems"].items()
+    assert ("tool_choice" in problem, calls) == (True, 12)

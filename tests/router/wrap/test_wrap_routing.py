@@ -91,6 +91,17 @@ def test_a_tier_that_cannot_take_an_option_is_passed_over_and_a_refusal_never_is
     assert (asked(sim), len(sim.rejected)) == (["claude-haiku-4-5", SONNET], 1)
 
 
+def test_each_tier_and_stand_in_has_its_thinking_turned_off_in_its_own_way_or_thinks():
+    sent = [{"type": "disabled"}, {"type": "between_tools"}, None]
+    client, sim = wrapped("bad", "bad", "good", check=is_good)
+    ask(client, model="auto", thinking={"type": "disabled"})
+    assert ([request.body.get("thinking") for request in sim.requests], sim.rejected) == (sent, [])
+
+    client, sim = wrapped(OVERLOADED, OVERLOADED, "good", fallback={"haiku": ["sonnet", "opus"]})
+    ask(client, model=HAIKU, thinking={"type": "disabled"})
+    assert ([request.body.get("thinking") for request in sim.requests], sim.rejected) == (sent, [])
+
+
 def test_output_that_parse_cannot_read_moves_up(is_async):
     class City(BaseModel):
         name: str
