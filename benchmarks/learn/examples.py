@@ -1,6 +1,7 @@
 """Reads the labelled messages that a classifier is trained and tested on."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ Examples = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _ROLES = ("text", "label", "group", "split")
 _FOR_TRAINING = ("train", "training", "dev", "val", "valid", "validation", "calibration")
 _FOR_TESTING = ("test", "testing")
+_WHOLE_AS_FLOAT = re.compile(r"(-?\d+)\.0")
+"""pandas writes whole numbers as 3.0 once their column has a gap."""
 
 
 class Example(NamedTuple):
@@ -70,10 +73,11 @@ class ExampleReader:
 
     def _read(self, source: Examples, what: str, named: list[str]) -> list[Example]:
         name = str(source) if isinstance(source, str | os.PathLike) else what
-        found, seen = [], dict[str, Any]()
+        found, seen, has_gap = [], dict[str, Any](), False
         for where, cells in self._rows(source, name):
             cells = self._with_label(cells, where)
             seen |= cells
+            has_gap |= is_empty(cells.get(self._columns["label"]))
             if example := self._example(cells, where):
                 found.append((example, where))
         wanted = [self._columns["text"], self._columns["label"], *named]
@@ -81,10 +85,12 @@ class ExampleReader:
             raise missing_column([*seen], wanted, name)
         if not found:
             raise InputError(f"there are no labelled messages in {name}")
+        if has_gap and all(_WHOLE_AS_FLOAT.fullmatch(each.label) for each, _ in found):
+            found = [(each._replace(label=_key(each.label)), where) for each, where in found]
         # Test rows come last, so that they do not even decide how a label is spelled.
         uses = Counter((bool(each.is_test), each.label) for each, _ in found)
         for _, label in sorted(uses, key=lambda use: (use[0], -uses[use], use[1])):
-            self._spellings.setdefault(column_key(label), label)
+            self._spellings.setdefault(_key(label), label)
         return [self._respelled(*each) for each in found]
 
     def _rows(self, source: Examples, name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -119,21 +125,26 @@ class ExampleReader:
         if labelled_by and cells.get("replies"):
             self._warnings.add("Left out, as the label also rests on replies to questions", where)
             return None
-        name = None if is_empty(group) else column_key(text_of(group))
+        name = None if is_empty(group) else _key(text_of(group))
         return Example(text_of(text), _label(label, where), name, _is_test(split, where), labelled_by)
 
     def _respelled(self, example: Example, where: str) -> Example:
-        spelling = self._spellings[column_key(example.label)]
+        spelling = self._spellings[_key(example.label)]
         if spelling != example.label:
             self._warnings.add("Labels that were merged with one spelled almost alike", f"{example.label!r} ({where})")
         return example._replace(label=spelling)
+
+
+def _key(name: str) -> str:
+    """What the spellings of one label, or of one group, have in common."""
+    whole = _WHOLE_AS_FLOAT.fullmatch(name)
+    return whole[1] if whole else column_key(name)
 
 
 def _label(value: Any, where: str) -> str:
     if isinstance(value, list | dict):
         raise InputError(f"{where}: the label is {value!r:.40}; a message has one label, such as refund")
     expected_fields({"label": value}, where)  # Refuses the error of a formula.
-    # pandas writes whole numbers as 3.0 once their column has a gap.
     return text_of(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 

@@ -6,6 +6,7 @@ import random
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from places import FIXTURES
@@ -95,6 +96,26 @@ def test_a_spreadsheet_with_other_columns_is_read_and_what_is_left_out_is_said()
     assert LearnedModel.load("model.json").labels == ("delivery", "login", "refund")
     assert "Left out, with no label: a.csv, line 403" in done.stderr
     assert "only for traffic like the calibration cases" in done.stdout
+
+
+def numbered(count, seed=0):
+    rows = enumerate(messages(count, seed))
+    return [row | {"label": [*TOPICS].index(row["label"]), "group": number} for number, row in rows]
+
+
+def test_whole_numbers_that_pandas_wrote_with_a_point_give_the_same_model():
+    pd.DataFrame([*numbered(400), {"text": "not labelled yet"}]).to_csv("train.csv")
+    pd.DataFrame(numbered(50, seed=1)).to_csv("test.csv")
+    result = learn("train.csv", test="test.csv", max_error=0.05)
+    assert (result.status, result.model.labels) == ("ok", ("0", "1", "2"))
+    assert result.model.digest == learn(numbered(400), max_error=0.05).model.digest
+    assert result.warnings[-1].endswith("flatters the test: 50 of 50.")
+
+
+def test_labels_with_a_point_and_no_gap_keep_it_and_match_those_without():
+    train = table("train.csv", [row | {"label": f"{row['label']}.0"} for row in numbered(400)])
+    result = learn(train, test=numbered(50, seed=1), max_error=0.05)
+    assert (result.status, result.model.labels) == ("ok", ("0.0", "1.0", "2.0"))
 
 
 def test_a_test_that_repeats_the_training_data_is_called_out():
