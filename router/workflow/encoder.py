@@ -69,6 +69,8 @@ class OnnxEncoder:
             graph = next((each for each in _GRAPHS if (folder / each).is_file()), None)
             if graph is None:
                 raise InputError(f"{name} has no ONNX model; it needs {_TOKENIZER} and one of {', '.join(_GRAPHS)}")
+        elif os.path.isfile(name):  # noqa: PTH113
+            raise InputError(f"{name} is a file; give the folder that has {_TOKENIZER} and the ONNX model")
         elif isinstance(source, str) and _HUB_NAME.fullmatch(name):
             graph, commit = _on_the_hub(name)
         else:

@@ -170,6 +170,7 @@ def with_weights_in_another_file():
         (lambda: None, "nowhere", "there is no folder 'nowhere'"),
         (lambda: None, "", "there is no folder ''"),
         (lambda: None, Path("models/gone"), "there is no folder"),
+        (lambda: None, "encoder/model.onnx", "is a file; give the folder"),
         (lambda: None, 3, "embeddings is True, a model's name"),
         (lambda: Path("encoder/model.onnx").unlink(), "encoder", "has no ONNX model"),
         (lambda: Path("encoder/tokenizer.json").unlink(), "encoder", "cannot read .*tokenizer.json"),
