@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 from tierroute.router.store import CallReservingStore, Lease, Store
 from tierroute.router.store.earmarks import EarmarkingStore
-from tierroute.router.store.memory import MemoryStore
+from tierroute.router.store.memory.store import MemoryStore
 from tierroute.router.store.postgres.store import PostgresStore
 from tierroute.router.store.postgres.url import is_postgres_url
 from tierroute.router.store.sqlite.store import SqliteStore

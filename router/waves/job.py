@@ -17,7 +17,7 @@ from tierroute.router.lifecycle.engine import Engine
 from tierroute.router.lifecycle.setup import Setup
 from tierroute.router.run.requests import valid_name, valid_tenant
 from tierroute.router.store.access import reserves_by_call
-from tierroute.router.store.memory import MemoryStore
+from tierroute.router.store.memory.store import MemoryStore
 from tierroute.router.threads import uninterrupted
 from tierroute.router.waves.books import StoredBooks
 from tierroute.router.waves.dispatch import Dispatcher, Draft

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from tierroute.router.chats.thread import Thread as Thread
     from tierroute.router.mcp.server import McpServer as McpServer
     from tierroute.router.router import Router as Router
-    from tierroute.router.store.memory import MemoryStore as MemoryStore
+    from tierroute.router.store.memory.store import MemoryStore as MemoryStore
     from tierroute.router.store.postgres.store import PostgresStore as PostgresStore
     from tierroute.router.store.sqlite.store import SqliteStore as SqliteStore
     from tierroute.router.temporal.dispatcher import Dispatcher as Dispatcher
@@ -191,7 +191,7 @@ _HOMES = {
     "Loop": "steps.kinds.model",
     "ManagedAgent": "steps.kinds.managed_agent",
     "McpServer": "router.mcp.server",
-    "MemoryStore": "router.store.memory",
+    "MemoryStore": "router.store.memory.store",
     "Message": "schemas.messages",
     "MissingKeyError": "schemas.errors",
     "Model": "schemas.models",

@@ -28,7 +28,7 @@ from tierroute.router.lifecycle.driver import LocalDriver
 from tierroute.router.lifecycle.engine import Engine
 from tierroute.router.lifecycle.hosted_sessions import SessionKept
 from tierroute.router.router import Router
-from tierroute.router.store.memory import MemoryStore
+from tierroute.router.store.memory.store import MemoryStore
 from tierroute.router.threads import call_user_code, uninterrupted, within
 from tierroute.router.workflow import summary
 from tierroute.router.workflow.graph import Workflow

@@ -29,7 +29,7 @@ from tierroute import (
     tool,
     wrap,
 )
-from tierroute.router.store.memory import MemoryStore
+from tierroute.router.store.memory.store import MemoryStore
 from tierroute.router.waves import dispatch, job
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
 from tierroute.testing.api import batches

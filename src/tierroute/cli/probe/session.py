@@ -10,7 +10,7 @@ from tierroute.router.backend.protocol import Backend, Body, OnText, Response
 from tierroute.router.backend.sdk import SdkBackend
 from tierroute.router.router import Router
 from tierroute.router.run.journal import fold
-from tierroute.router.store.memory import MemoryStore
+from tierroute.router.store.memory.store import MemoryStore
 from tierroute.router.threads import wait_for
 from tierroute.schemas.events import Event
 from tierroute.schemas.journal import BatchCollected, CallAnswered, CallReserved

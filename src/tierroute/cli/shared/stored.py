@@ -12,7 +12,7 @@ from tierroute.cli.shared.terminal import json_option, say_aside
 from tierroute.router.run.requests import valid_tags
 from tierroute.router.store import Store
 from tierroute.router.store.access import open_place
-from tierroute.router.store.memory import MemoryStore
+from tierroute.router.store.memory.store import MemoryStore
 from tierroute.router.store.postgres.store import has_store
 from tierroute.schemas.errors import InputError, StoreError
 from tierroute.schemas.journal import RunStarted

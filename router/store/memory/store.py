@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tierroute.router.store import Balance, BalanceKey, Exhausted, Lease, busy, check_lifetime, grant, lost
 from tierroute.router.store.earmarks import Earmark, amount_to_earmark, free_after
-from tierroute.router.store.memory_earmarks import MemoryEarmarks
+from tierroute.router.store.memory.earmarks import MemoryEarmarks
 from tierroute.schemas.errors import WorkflowError
 from tierroute.schemas.journal import Entry, RunStopped, WritesInherited, WriteStarted
 from tierroute.schemas.limits import Quota
