@@ -355,7 +355,7 @@ class CallAnswered(_CallOutcome):
     fallback_model: str | None = None
     """The id that the request was sent with, if it went to a fallback."""
     runtime_usd: _Usd = Decimal(0)
-    """The part of `usd` that is for a hosted session's time. `overshoot_usd` is the part that it took past a budget."""
+    """The part of `usd` that is for a hosted session's time. `overshoot_usd` is the part that it took past a limit."""
     overshoot_usd: _Usd = Decimal(0)
 
 

@@ -70,7 +70,7 @@ class ReceiptLine(Value):
     """What one step spent on one model. A subagent's steps are named after its tool, as in `researcher/search`.
 
     `cost_usd` includes `unconfirmed_usd`: the full reservations of attempts whose bill is unknown. For a
-    `ManagedAgent`, it includes `runtime_usd`, the fee for its time, and `overshoot_usd`, which was past a budget.
+    `ManagedAgent`, it includes `runtime_usd`, the fee for its time, and `overshoot_usd`, which was past a limit.
     `in_place_of` is set if `model` stood in for another.
     `calls` and `cost_usd` also include `discarded_calls` and `discarded_usd`: the turns that an `Upgrade` discarded.
     """

@@ -11,6 +11,7 @@ from tierroute.router.run.budgets import budget_given_after
 from tierroute.router.run.journal import record
 from tierroute.router.run.scope import AgentScope
 from tierroute.router.run.stop_signal import StopSignal
+from tierroute.router.runtimes.managed.open_sessions import interrupt_open_sessions
 from tierroute.schemas.errors import InputError, ToolError
 from tierroute.schemas.journal import RunResumed, SubagentStarted
 from tierroute.schemas.limits import Budget
@@ -79,6 +80,8 @@ class BranchCalls:
         scope.record(await self._walk(scope))
         if self._failure(state):  # Before anything is waited for, or its siblings would go on meanwhile.
             self._signal.set()
+        else:
+            await interrupt_open_sessions(scope)
         await scope.journal.commit()  # The next commit may be long in coming, and a crash would have it run again.
         await tell_own_stop(scope)
 

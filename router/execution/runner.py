@@ -10,12 +10,13 @@ from tierroute.router.execution.history_compaction import compact_history
 from tierroute.router.execution.subagent_calls import delegate
 from tierroute.router.run.journal import interruption
 from tierroute.router.run.scope import AgentScope
+from tierroute.router.runtimes.managed.open_sessions import interrupt_open_sessions
 from tierroute.schemas.errors import describe
 from tierroute.schemas.journal import RunStopped, StepFinished, StepStarted
 from tierroute.schemas.results import StepError
 from tierroute.steps.edges.routing import choose
 from tierroute.steps.kinds.base import BaseStep
-from tierroute.steps.outcomes import Done, Halt, Pause, StepFailed
+from tierroute.steps.outcomes import Done, Halt, Pause, StepFailed, can_go_on
 from tierroute.steps.outputs.output_type import InvalidOutput
 from tierroute.steps.values.json_data import sendable
 
@@ -61,6 +62,8 @@ class GraphRunner:
             if self._state.barred_by and step.calls_models:
                 return RunStopped(error=self._state.barred_by)
             finished = self._routed(await self._visit(step))
+            if finished.error and (finished.edge is not None or not can_go_on(finished.error, by="new_budget")):
+                await interrupt_open_sessions(self._scope)
             if finished.edge is not None:
                 finished.to = step.edges[finished.edge].to
             elif finished.error:

@@ -10,6 +10,7 @@ from tierroute.router.readers.messages import blocks_of
 from tierroute.router.run.budgets import budget_given_after
 from tierroute.router.run.hook_calls import HookCalls
 from tierroute.router.run.scope import AgentScope
+from tierroute.router.runtimes.managed.open_sessions import interrupt_open_sessions
 from tierroute.router.threads import call_user_code
 from tierroute.router.workflow.graph import Branch
 from tierroute.router.workflow.subagent import Subagent
@@ -34,6 +35,8 @@ async def delegate(walk: Walk, caller: AgentScope, tool: Subagent, turn: int, ca
     if scope.state.stopped is None:
         scope.record(await walk(scope))
         await _tell_of_stop(caller, scope, call)
+    if fatal_failure(scope.state, tool.name) is None:
+        await interrupt_open_sessions(scope)
     _pass_on_failure(scope.state, tool.name)
     return to_data_with_gaps(scope.view.final_output())
 

@@ -14,6 +14,7 @@ from tierroute.router.store import Exhausted
 from tierroute.router.store.earmarks import Earmark
 from tierroute.router.store.lease import HeldLease
 from tierroute.schemas.limits import Quota
+from tierroute.schemas.spec import exact
 from tierroute.steps.costs.ceiling import dollars
 from tierroute.steps.outcomes import Halt, StepFailed
 
@@ -79,6 +80,13 @@ class Quotas:
 
     async def settle(self, grant: Grant, usd: Decimal) -> None:
         await self.lease.settle(grant.call_id, usd)
+
+    async def usd_left(self) -> Decimal | None:
+        """What settled spend leaves of the tightest quota. A plain `Store` cannot be asked while a call is open."""
+        # A store has no other way to say it than in refusing a reservation.
+        too_much = max(exact(quota.usd) for quota in self.quotas) * 2 + 1
+        refusal = await self.lease.reserve(uuid.uuid4().hex, self.quotas, self.tenant, too_much, too_much)
+        return refusal.left if isinstance(refusal, Exhausted) else None
 
     async def _try_to_reserve(self, call_id: str, least: Decimal, most: Decimal) -> Decimal | Exhausted | None:
         try:

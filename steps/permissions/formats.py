@@ -1,5 +1,6 @@
 """Values that JSON holds as text and that have many spellings, such as dates and URLs, as a rule compares them."""
 
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
@@ -34,6 +35,10 @@ class Format:
         """As validation would spell it, which gives a URL its slash and drops its default port."""
         return pattern if (value := self.read(pattern)) is None else str(to_data(value))
 
+    def other_patterns(self, pattern: str, text: str) -> Iterator[str]:
+        """What else a pattern may stand for, beside this value."""
+        yield self.respelled(pattern)
+
     def other_spellings(self, text: str) -> Iterator[str]:
         """How else the author of a pattern may have written this value."""
         value = self.read(text)
@@ -41,7 +46,7 @@ class Format:
             yield text.replace("T", " ")
         elif isinstance(value, AnyUrl) and value.host:
             for host in (value.host, value.unicode_host() or value.host):
-                yield text.replace(value.host, host.rstrip("."), 1)
+                yield self.respelled(text).replace(value.host, host.rstrip("."), 1)
 
     def means(self, operand: str, text: str, *, loosely: bool) -> bool:
         """Whether a rule's operand stands for this value."""
@@ -55,6 +60,24 @@ class Format:
         return bool(value == wanted)
 
 
+class _HostedPath(Format):
+    """A path on a machine whose working directory is not known, so that any folder on the way may be it."""
+
+    def other_patterns(self, pattern: str, text: str) -> Iterator[str]:
+        if pattern.startswith("/") and not text.startswith("/"):
+            yield from (ending for ending in _endings(pattern) if ending.strip("*"))
+
+    def other_spellings(self, text: str) -> Iterator[str]:
+        if posixpath.normpath(text).startswith(("/", "~", "../")):
+            yield from _endings(text)
+
+
+def _endings(path: str) -> Iterator[str]:
+    parts = posixpath.normpath(path).split("/")[-_MAX_FOLDERS:]
+    return ("/".join(parts[start:]) for start in range(len(parts)))
+
+
+_MAX_FOLDERS = 256
 _URL = Format(AnyUrl, "a URL", "https://example.com/*")
 _ID = Format(UUID, "a UUID", "123e4567-e89b-42d3-a456-426614174000")
 _PATH = Format(PurePosixPath, "a path", "/srv/*")
@@ -67,6 +90,7 @@ _FORMATS = {
     **dict.fromkeys(["uri", "url"], _URL),
     **dict.fromkeys(["uuid", *(f"uuid{version}" for version in range(1, 9))], _ID),
     **dict.fromkeys(["path", "file-path", "directory-path"], _PATH),
+    "hosted-path": _HostedPath(PurePosixPath, "a path", "docs/*"),
     **{
         f"ipv{version}{suffix}": Format(kind, noun, example)
         for suffix, kind, noun, example in [

@@ -94,7 +94,8 @@ class Condition:
         if any(each.means(self.operand, text, loosely=loosely) for each in formats):
             return True
         if loosely:
-            patterns = {_folded(self.operand), *(_folded(each.respelled(self.operand)) for each in formats)}
+            others = (other for each in formats for other in each.other_patterns(self.operand, text))
+            patterns = {_folded(self.operand), *map(_folded, others)}
             readings = chain(
                 _readings(text), (_folded(other) for each in formats for other in each.other_spellings(text))
             )

@@ -1,14 +1,17 @@
 """The built-in tools of Managed Agents, with the arguments that rules can test. A call with any other is refused."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import ConfigDict, create_model
+from pydantic import ConfigDict, Field, create_model
 
 from tierroute.steps.tools.builtin import Builtin
 
 _SECONDS = 360
 """A self-hosted worker gives a call up after 325, and then says so."""
+# They stay text, since a call must run as it was sent. The format tells a rule which spellings mean the same.
+_Path = Annotated[str, Field(json_schema_extra={"format": "hosted-path"})]
+_Url = Annotated[str, Field(json_schema_extra={"format": "uri"})]
 
 
 class _Kind(NamedTuple):
@@ -23,18 +26,18 @@ class _Kind(NamedTuple):
 
 BUILTINS = {
     "bash": _Kind("Run a shell command.", {}, {"command": str, "restart": bool, "timeout_ms": int}, writes=True),
-    "read": _Kind("Read a file.", {"file_path": str}, {"view_range": list[int]}),
-    "write": _Kind("Write a file.", {"file_path": str, "content": str}, {}, writes=True, edits=True),
+    "read": _Kind("Read a file.", {"file_path": _Path}, {"view_range": list[int]}),
+    "write": _Kind("Write a file.", {"file_path": _Path, "content": str}, {}, writes=True, edits=True),
     "edit": _Kind(
         "Replace text in a file.",
-        {"file_path": str, "old_string": str, "new_string": str},
+        {"file_path": _Path, "old_string": str, "new_string": str},
         {"replace_all": bool},
         writes=True,
         edits=True,
     ),
-    "glob": _Kind("Find files by name.", {"pattern": str}, {"path": str}),
-    "grep": _Kind("Search the text of files.", {"pattern": str}, {"path": str}),
-    "web_fetch": _Kind("Fetch a web page.", {"url": str}, {}),
+    "glob": _Kind("Find files by name.", {"pattern": str}, {"path": _Path}),
+    "grep": _Kind("Search the text of files.", {"pattern": str}, {"path": _Path}),
+    "web_fetch": _Kind("Fetch a web page.", {"url": _Url}, {}),
     "web_search": _Kind("Search the web.", {"query": str}, {}),
 }
 

@@ -8,7 +8,7 @@ from tierroute.router.backend.protocol import Body, RouterBackend
 from tierroute.router.meter.retries.backoff import with_retries
 from tierroute.router.meter.retries.throttle import Throttle
 from tierroute.router.runtimes.managed.endpoints import Endpoints
-from tierroute.router.runtimes.managed.session import NOTE, find_session
+from tierroute.router.runtimes.managed.session import SESSION_NOTE, find_session
 from tierroute.schemas.journal import RuntimeNoted
 from tierroute.steps.state.run_state import RunState
 
@@ -18,7 +18,7 @@ _RETRIES, _SECONDS = 3, 60.0
 def sessions_of(state: RunState) -> Iterator[tuple[str, Body]]:
     """Each with the prefix of its agent's steps. Those that a fork has copied are its original's."""
     own = state.entries[state.fork.position if state.fork else 0 :]
-    notes = (each for each in own if isinstance(each, RuntimeNoted) and each.name == NOTE)
+    notes = (each for each in own if isinstance(each, RuntimeNoted) and each.name == SESSION_NOTE)
     latest = {each.data["key"]: each for each in notes if isinstance(each.data, dict) and "is_sent" in each.data}
     return ((state.agent(each.agent).prefix, each.data) for each in latest.values() if each.data["is_sent"])
 
@@ -43,7 +43,7 @@ async def _delete(api: Endpoints, noted: Body) -> None:
     elif session["status"] in ("idle", "terminated"):
         await api.call("sessions", "delete", session["id"])
     else:
-        await api.call("sessions.events", "send", session["id"], events=[{"type": "user.interrupt"}])
+        await api.interrupt(session["id"])
         raise ApiFailure("it is still running, and has been told to stop", retryable=True, maybe_billed=False)
 
 

@@ -33,7 +33,11 @@ class Endpoints:
                 api = getattr(api, name)
             return getattr(api.with_raw_response, method)(*ids, timeout=_SECONDS, **params)
 
-        raw = await self.backend.with_client(ask)
+        try:
+            raw = await self.backend.with_client(ask)
+        except ApiFailure as failure:
+            self.simulated |= failure.simulated
+            raise
         self.simulated |= SIMULATED_HEADER in raw.headers
         with suppress(ValueError):
             body = json.loads(raw.http_response.content)
@@ -41,6 +45,9 @@ class Endpoints:
                 return body
         reason = f"the answer to {resource}.{method} is not one of Managed Agents"
         raise ApiFailure(reason, retryable=True, maybe_billed=True, simulated=self.simulated)
+
+    async def interrupt(self, session_id: str) -> None:
+        await self.call("sessions.events", "send", session_id, events=[{"type": "user.interrupt"}])
 
     async def find(self, resource: str, fits: Callable[[Body], bool], **params: Any) -> Body | None:
         async with aclosing(self.each(resource, **params)) as items:

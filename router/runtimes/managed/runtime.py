@@ -8,7 +8,7 @@ from tierroute.router.backend.protocol import Body, RouterBackend
 from tierroute.router.runtimes.host import Host
 from tierroute.router.runtimes.managed import wording
 from tierroute.router.runtimes.managed.history import BUILTIN_CALL
-from tierroute.router.runtimes.managed.session import Session
+from tierroute.router.runtimes.managed.session import ANSWER_NOTE, Session
 from tierroute.router.runtimes.managed.spending import Spending
 from tierroute.router.runtimes.managed.tool_turns import ToolTurn
 from tierroute.steps.conversation.tags import note
@@ -20,7 +20,6 @@ from tierroute.steps.values.json_data import byte_size, text_block, to_json
 
 _SECONDS_TO_STOP = 10
 """How long an interrupted session is waited for, to learn what it has cost."""
-_FOR_GOOD = ("error_max_structured_output_retries", "error_during_execution")
 
 
 async def prepare(step: ManagedAgent, backend: RouterBackend) -> None:
@@ -28,7 +27,8 @@ async def prepare(step: ManagedAgent, backend: RouterBackend) -> None:
 
 
 async def perform(step: ManagedAgent, host: Host) -> Written:
-    if (texts := host.noted("answer")) is not None:
+    if (texts := host.noted(ANSWER_NOTE)) is not None:
+        await Session(host).interrupt()  # A crash may have come before `_take_answer` did that.
         return step.output_type.read(texts)
     return await _Visit(step, host).perform()
 
@@ -55,8 +55,6 @@ class _Visit:
         except StepFailed as failure:
             if failure.subtype == "error_timeout" and not self._history.is_at_rest:
                 await self._stop_session()
-            elif failure.subtype in _FOR_GOOD and self._history.waiting:  # Or a self-hosted worker would stay with it.
-                await self._session.interrupt()
             raise
         finally:
             await self._spending.give_up(simulated=self._session.api.simulated)
@@ -79,12 +77,12 @@ class _Visit:
             async with self._in_time():
                 await self._session.catch_up()
         if not self._history.messages:
-            agent = wording.agent_for(self._step, self._host)
+            agent, first = wording.agent_for(self._step, self._host), wording.first_message(conversation)
             async with self._in_time():
                 await self._spending.reserve(conversation.input_bound + byte_size(agent))
                 if not self._session.id:
                     await self._session.create(agent, self._step.environment, self._spending.cap_cents)
-            await self.wake([wording.first_message(conversation)])
+            await self.wake([first])
         elif (noted := self._host.noted("turn")) and not set(noted["calls"]) & set(self._history.waiting):
             # The session has gone on, and the journal may lack the outcome of a built-in tool.
             await ToolTurn(self._host, self._session, self, noted["turn"], noted["calls"]).answer()
@@ -146,7 +144,7 @@ class _Visit:
         except InvalidOutput as problem:
             await self._ask_for_repair(str(problem), call_id)
             return None
-        await self._host.note("answer", texts)
+        await self._host.note(ANSWER_NOTE, texts)
         if call_id:  # A result would cost another request, and with none a self-hosted worker would stay.
             await self._session.interrupt()
         return written

@@ -19,8 +19,9 @@ from tierroute.steps.outcomes import StepFailed
 
 T = TypeVar("T")
 
-NOTE = "session"
+SESSION_NOTE = "session"
 """The name under which the journal has the session: first the intent to make it, and then its `id` as well."""
+ANSWER_NOTE = "answer"
 _CLOCKS_DIFFER_SECONDS = 900
 
 
@@ -34,26 +35,28 @@ class Session:
 
     @property
     def id(self) -> str | None:
-        found: str | None = (self._host.noted(NOTE) or {}).get("id")
+        found: str | None = (self._host.noted(SESSION_NOTE) or {}).get("id")
         return found
 
     async def create(self, agent: Body, environment: str | None, cents: int) -> None:
         """With no first message, so that one whose answer is lost has no data and costs nothing."""
 
         async def attempt() -> Body:
-            noted = self._host.noted(NOTE)
+            noted = self._host.noted(SESSION_NOTE)
             if noted and (found := await find_session(self.api, noted)):
                 return found
             if not (noted and noted["is_sent"]):
                 agent_id = await workspace.shared_agent(self.api, agent["model"]["id"])
-                noted = {"key": self._host.scope.state.stable_id(NOTE), "agent": agent_id, "since": time.time()}
+                noted = {"key": self._host.scope.state.stable_id(SESSION_NOTE), "agent": agent_id, "since": time.time()}
             environment_id = environment or await workspace.default_environment(self.api)
             noted |= {"until": time.time(), "is_sent": True, "simulated": self.api.simulated}
-            await self._host.note(NOTE, noted)
+            await self._host.note(SESSION_NOTE, noted)
             return await self._create(noted, agent, environment_id, cents)
 
         session = await self._with_retries(attempt)
-        await self._host.note(NOTE, self._host.noted(NOTE) | {"id": session["id"], "simulated": self.api.simulated})
+        await self._host.note(
+            SESSION_NOTE, self._host.noted(SESSION_NOTE) | {"id": session["id"], "simulated": self.api.simulated}
+        )
         self._cents = int(session["budget"]["max_list_cost"]["amount"]) if session.get("budget") else None
 
     async def _create(self, noted: Body, agent: Body, environment_id: str, cents: int) -> Body:
@@ -71,7 +74,7 @@ class Session:
         except ApiFailure as failure:
             if not failure.retryable and not failure.maybe_billed:  # No session was made, now or before.
                 workspace.forget(self.api)
-                await self._host.note(NOTE, noted | {"is_sent": False})
+                await self._host.note(SESSION_NOTE, noted | {"is_sent": False})
             raise
 
     async def cap_at(self, cents: int) -> None:
@@ -102,7 +105,7 @@ class Session:
     async def interrupt(self) -> None:
         """One try. A session that misses it stops all the same, at its next tool call or at its budget."""
         with suppress(ApiFailure):
-            await self.api.call("sessions.events", "send", str(self.id), events=[{"type": "user.interrupt"}])
+            await self.api.interrupt(str(self.id))
 
     async def catch_up(self) -> None:
         await self._with_retries(lambda: self._list(since=None))
@@ -141,12 +144,12 @@ class Session:
             raise StepFailed("error_api", f"the session {self.id} has been archived")
 
     async def _with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        scope, ledger = self._host.scope, self._host.ledger(NOTE)
+        scope, ledger = self._host.scope, self._host.ledger(SESSION_NOTE)
         throttle = scope.throttles.of("managed agents")
         try:
             return await backoff.with_retries(attempt, throttle, scope.retries, lambda: ledger.seconds_left)
         except ApiFailure as failure:
-            if failure.status == HTTPStatus.NOT_FOUND and (noted := self._host.noted(NOTE) or {}).get("id"):
+            if failure.status == HTTPStatus.NOT_FOUND and (noted := self._host.noted(SESSION_NOTE) or {}).get("id"):
                 why = "a simulated one ends with its simulator" if noted["simulated"] else "is this the same workspace?"
                 raise StepFailed("error_api", f"the session {self.id} was not found: {why}", retryable=True) from None
             raise backoff.given_up(failure, ledger.seconds_left) from None

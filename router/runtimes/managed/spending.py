@@ -12,12 +12,11 @@ from decimal import Decimal
 from tierroute.router.backend.protocol import Body
 from tierroute.router.meter.ledger import Ledger
 from tierroute.router.meter.reservations import Reservation, cost_of, require_within, reserve, settle
-from tierroute.router.run.budgets import budget_given_after
 from tierroute.router.runtimes.host import Host
 from tierroute.router.runtimes.managed.history import History
 from tierroute.schemas.journal import CallAnswered, CallFailed, CallReserved
 from tierroute.schemas.models import SESSION_HOUR_USD, WEB_SEARCH_USD
-from tierroute.schemas.money import exact_arithmetic
+from tierroute.schemas.money import MONEY, exact_arithmetic
 from tierroute.schemas.results import Usage
 from tierroute.schemas.spec import exact
 from tierroute.steps.costs.ceiling import HIDDEN_TOKENS, WorstCase
@@ -75,16 +74,17 @@ class Spending:
             return
         ledger, reservation = self._open or await self._after_the_fact(outcome.usd)
         self._open, self.is_running = None, False
-        room = min(account.usd_left for account in ledger.accounts())
-        outcome.overshoot_usd = max(outcome.usd - max(room, _ZERO), _ZERO)
-        await settle(ledger, reservation, outcome)
+        try:
+            if outcome.usd > reservation.entry.usd:
+                outcome.overshoot_usd = await _overshoot(ledger, outcome.usd)
+        finally:
+            await settle(ledger, reservation, outcome)
 
     def require_within_budgets(self) -> None:
-        """A run that an overshoot stopped goes on once it is given a budget that covers what was spent."""
+        """A request may pass its reservation, but not a budget. The run goes on once its budgets cover what it cost."""
         last = next((each for each in reversed(self._attempts) if isinstance(each.outcome, CallAnswered)), None)
         if last and isinstance(reply := last.outcome, CallAnswered):
-            may_pass = not reply.overshoot_usd or budget_given_after(self._scope.state, reply) is not None
-            require_within(last.reserved, reply, self._next_ledger(), may_pass=may_pass)
+            require_within(last.reserved, reply, self._next_ledger(), may_pass=True)
 
     async def give_up(self, *, simulated: bool) -> None:
         """For a visit that stops with a reservation open. A resume makes up the difference from the real cost."""
@@ -152,3 +152,10 @@ class Spending:
     def _runtime_usd(self) -> Decimal:
         seconds = exact(self._history.usage.get("active_seconds") or 0)
         return (seconds * SESSION_HOUR_USD / 3600).quantize(_BILLIONTH).normalize()
+
+
+async def _overshoot(ledger: Ledger, usd: Decimal) -> Decimal:
+    """How much of a cost that is yet to be settled lies past the tightest budget or quota."""
+    in_quotas = await ledger.quotas.usd_left() if ledger.quotas else None
+    rooms = [account.usd_left for account in ledger.accounts()] + ([] if in_quotas is None else [in_quotas])
+    return max(MONEY.subtract(usd, max(min(rooms), _ZERO)), _ZERO)

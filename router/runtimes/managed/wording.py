@@ -9,6 +9,7 @@ from tierroute.steps.conversation.tags import GO_ON, note
 from tierroute.steps.conversation.tool_content import result_block
 from tierroute.steps.kinds.managed_agent import ANSWER_TOOL, ManagedAgent
 from tierroute.steps.loop import briefing
+from tierroute.steps.outcomes import StepFailed
 from tierroute.steps.values.json_data import sendable, text_block, texts_of
 
 _ONE_AT_A_TIME = (
@@ -63,7 +64,21 @@ def first_message(conversation: Conversation) -> Body:
     turns = [(each["role"], _blocks(each["content"])) for each in earlier]
     said = [{"role": role, "text": "\n".join(texts_of(blocks))} for role, blocks in turns]
     files = [block for _, blocks in turns for block in blocks if block["type"] in ("image", "document")]
-    return message(*([note("earlier_turns", said)] if said else []), *files, *_blocks(last["content"]))
+    blocks = [*files, *_blocks(last["content"])]
+    for block in blocks:
+        _require_taken(block)
+    return message(*([note("earlier_turns", said)] if said else []), *blocks)
+
+
+def _require_taken(block: Block) -> None:
+    """The Messages API takes more kinds of block than a session does."""
+    if block["type"] not in ("text", "image", "document"):
+        kind = f"{block['type']} block"
+    elif block["type"] == "document" and block["source"].get("type") == "content":
+        kind = "document that is made of blocks"
+    else:
+        return
+    raise StepFailed("error_during_execution", f"a hosted session takes no {kind}; send its content as text")
 
 
 def message(*blocks: Block) -> Body:

@@ -20,11 +20,14 @@ from tierroute.router.lifecycle.ownership import require_own
 from tierroute.router.readers.files import read_stream
 from tierroute.router.readers.messages import blocks_of_file
 from tierroute.router.router import Router
+from tierroute.router.runtimes.managed.open_sessions import open_sessions
 from tierroute.schemas.errors import InputError, TierrouteError
 from tierroute.schemas.journal import RunStarted
 from tierroute.schemas.limits import Budget
 from tierroute.schemas.messages import Answer, Message
 from tierroute.schemas.results import Result
+from tierroute.steps.outcomes import can_go_on
+from tierroute.steps.state.run_state import RunState
 
 _ANSWERED_BY = {"approval": "approve or deny", "question": "reply", "in_doubt": "resolve"}
 
@@ -60,6 +63,8 @@ class _StoredRun:
         self.execute(lambda router: self._answered(router, answers, by))
 
     def execute(self, verb: Callable[[Router[Any]], Result[Any]], *, is_fork: bool = False) -> None:
+        if self._backend.simulate and not is_fork:
+            _require_no_open_session(self._state)
         router = load(self._flow, self._backend, store=self._store)
         try:
             with prints_aside():
@@ -88,6 +93,21 @@ class _StoredRun:
 
     def _report(self, result: Result[Any]) -> None:
         report(result, simulate=self._backend.simulate, as_json=self._as_json, names_run=True)
+
+
+def _require_no_open_session(state: RunState) -> None:
+    """Before an answer is stored, which could then never be acted on."""
+    for agent, _ in open_sessions(state):
+        if all(map(_may_go_on, (state, agent))):
+            raise InputError(
+                f"run {state.header.run_id!r} cannot go on: the simulated session of {agent.step_label} ended with the"
+                " command that started it. To rehearse a resume, keep a Simulator().serve() running, and give each"
+                " command its --base-url"
+            )
+
+
+def _may_go_on(state: RunState) -> bool:
+    return state.stopped is None or bool(state.stopped.pending) or can_go_on(state.stopped.error, by="new_budget")
 
 
 def _flow_of(header: RunStarted) -> Path:

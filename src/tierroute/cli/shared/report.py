@@ -86,7 +86,7 @@ def show_receipt(receipt: Sequence[ReceiptLine]) -> None:
         if line.runtime_usd:
             say(f"  Of the cost of {line.step}, ${line.runtime_usd:.6f} is for the time that its session ran.")
         if line.overshoot_usd:
-            say(f"  Of the cost of {line.step}, ${line.overshoot_usd:.6f} was past a budget.", fg="yellow")
+            say(f"  Of the cost of {line.step}, ${line.overshoot_usd:.6f} was past a budget or a quota.", fg="yellow")
 
 
 def call_text(call: ToolCall) -> str:

@@ -136,7 +136,7 @@ def test_a_fork_deletes_only_its_own_sessions():
 
 
 def test_a_session_that_still_runs_is_interrupted_and_deleted():
-    router, sim = desk(hosted(), Fault.hang(), faults={"stream": [Fault.status(403)]})
+    router, sim = desk(hosted(), Fault.hang(), faults={"stream": [Fault.status(529)]}, retries=0)
     failed = router.run("Hi")
     assert sim.sessions[0].status == "running"
     router.delete(failed.run_id)

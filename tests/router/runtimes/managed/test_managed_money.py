@@ -93,6 +93,17 @@ def test_a_quota_is_charged_the_real_cost_and_then_refuses():
     assert (router.run("Again").subtype, len(sim.sessions)) == ("error_quota", 1)
 
 
+@pytest.mark.parametrize("durable", [False, True])
+def test_the_overshoot_is_what_passed_the_tightest_budget_or_quota(shop, durable, tmp_path):
+    quotas, store = [Quota("month", usd=5), Quota("day", usd=0.15)], tmp_path / "runs.db" if durable else None
+    script = [Reply("Done", output_tokens=8000), *lookups(1, tokens=20_000), "Never sent"]
+    router, sim = desk(hosted(shop.tools), *script, quotas=quotas, store=store)
+    assert router.run("Hi").receipt[0].overshoot_usd == 0
+    failed = router.run("Again")
+    assert (failed.subtype, len(sim.requests)) == ("error_quota", 2)
+    assert failed.receipt[0].overshoot_usd == sim.bill - Decimal("0.15") > 0
+
+
 def test_a_builtin_is_not_started_without_room_for_the_request_after_it():
     step = hosted(builtins=["bash"], budget=Budget(usd=0.05))
     router, sim = desk(step, Reply(bash("ls"), output_tokens=3500), "Done", permissions=BYPASS)

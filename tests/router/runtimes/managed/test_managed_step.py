@@ -12,6 +12,7 @@ from tierroute import (
     Edge,
     Hook,
     HookOutput,
+    Loop,
     ManagedAgent,
     Parallel,
     Permissions,
@@ -71,7 +72,7 @@ def test_an_invalid_answer_is_repaired_and_then_given_up():
 
     router, sim = desk(hosted(output=Report, max_repairs=1), answer(-1), answer(-2), answer(5))
     assert router.run("Hi").subtype == "error_max_structured_output_retries"
-    assert len(sim.requests) == 2
+    assert (len(sim.requests), len(events(sim, "user.interrupt"))) == (2, 1)
 
 
 def test_an_answer_beside_other_calls_is_not_taken(shop):
@@ -87,6 +88,18 @@ def test_earlier_turns_and_files_reach_the_session():
     assert router.run([{"type": "text", "text": "What is this?"}, image], history=history).unwrap() == "A crack"
     assert "Hello Ada" in sim.requests[0].text
     assert image in sim.requests[0].messages[0]["content"]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "search_result", "source": "s", "title": "t", "content": [{"type": "text", "text": "x"}]},
+        {"type": "document", "source": {"type": "content", "content": [{"type": "text", "text": "x"}]}},
+    ],
+)
+def test_a_block_that_a_session_does_not_take_is_named_before_one_is_made(block):
+    router, sim = desk(hosted())
+    assert (f"takes no {block['type']}" in router.run([block]).reason, sim.sessions) == (True, [])
 
 
 def test_a_chat_has_a_session_for_each_turn():
@@ -229,6 +242,67 @@ def test_rules_stand_in_front_of_our_tools_and_the_services_own(shop):
     assert "glob" not in sim.requests[0].tools
     assert [each.is_error for each in last_results(sim)] == [True, True, False, False]
     assert result.cost_usd == sim.bill
+
+
+@pytest.mark.parametrize(
+    ("rule", "path", "is_denied"),
+    [
+        ("secrets/*", "/workspace/secrets/key", True),
+        ("secrets/*", "../workspace/secrets/key", True),
+        ("secrets/*", "/workspace/docs/../secrets//key", True),
+        ("prod.env", "~/app/prod.env", True),
+        ("/workspace/secrets/*", "secrets/key", True),
+        ("/workspace/secrets/*", "../workspace/secrets/key", True),
+        ("secrets/*", "docs/secrets/howto", False),
+        ("secrets/*", "/workspace/no-secrets/key", False),
+        ("/etc/*", "/workspace/etc/motd", False),
+        ("/etc/*", "notes.txt", False),
+    ],
+)
+def test_a_rule_stops_a_file_wherever_the_working_directory_is(rule, path, is_denied):
+    rules = Permissions(deny=[f"read(file_path={rule})"])
+    router, sim = desk(hosted(builtins=["read"]), read(path), "Done", permissions=rules)
+    assert (len(router.run("Hi").permission_denials), len(sim.sessions[0].ran)) == (is_denied, not is_denied)
+
+
+def test_a_rule_allows_only_the_path_as_written_and_stops_a_url_in_any_spelling():
+    rules = Permissions(allow=["write(file_path=docs/*)"], deny=["web_fetch(url=https://example.com/*)"])
+    fetches = [ToolUse("web_fetch", {"url": url}) for url in ("https://example.com:443/a", "https://example.com")]
+    write = ToolUse("write", {"file_path": "/elsewhere/docs/a", "content": ""})
+    router, sim = desk(hosted(builtins=["write", "web_fetch"]), *fetches, write, permissions=rules)
+    assert (router.run("Hi").subtype, sim.sessions[0].ran) == ("paused", [])
+
+
+def out_of_turns(**options):
+    return hosted(builtins=["read"], budget=Budget(turns=1), **options)
+
+
+@pytest.mark.parametrize(
+    ("steps", "before", "still_waits"),
+    [
+        ([out_of_turns()], [], True),
+        ([out_of_turns(next=[Edge("other", on="error")]), Prompt("other")], [], False),
+        (
+            [Loop("outer", tools=[Router(out_of_turns()).as_tool("help", "Ask.")])],
+            [ToolUse("help", {"task": "t"})],
+            False,
+        ),
+        ([Parallel("all", branches={"a": out_of_turns()})], [], True),
+        ([Parallel("all", branches={"a": out_of_turns()}, collect_errors=True)], [], False),
+        (
+            [Parallel("all", branches={"a": out_of_turns()}, next=[Edge("other", on="error")]), Prompt("other")],
+            [],
+            False,
+        ),
+    ],
+    ids=["resumable", "an edge", "a subagent", "a resumable branch", "a collected error", "an edge past a branch"],
+)
+def test_a_session_keeps_its_self_hosted_worker_only_while_it_can_be_resumed(steps, before, still_waits):
+    """The SDK's worker serves one session at a time, and stays for as long as that waits for a call."""
+    router, sim = desk(steps, *before, read("a"), read("b"), "Done")
+    assert router.run("Hi").subtype == ("error_max_turns" if still_waits else "success")
+    last = events(sim, "session.status_idle")[-1]
+    assert last["stop_reason"]["type"] == ("requires_action" if still_waits else "end_turn")
 
 
 def test_a_builtin_that_was_not_given_does_not_run():

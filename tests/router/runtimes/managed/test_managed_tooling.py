@@ -34,7 +34,7 @@ def cli(tmp_path, monkeypatch):
     def run(*words, exit_code=0):
         result = CliRunner().invoke(main, words, catch_exceptions=False)
         assert result.exit_code == exit_code, result.output
-        return result.stdout if exit_code < 2 else result.output
+        return result.output if exit_code == 2 else result.stdout
 
     return run
 
@@ -59,6 +59,19 @@ def test_a_simulated_run_is_shown_and_deleted_with_no_key(cli):
     assert (result["output"], result["simulated"]) == ({"verdict": "safe"}, True)
     assert "sesn_" in cli("runs", "show", result["run_id"])
     cli("runs", "delete", result["run_id"])
+
+
+def test_an_answer_to_a_session_that_ended_with_its_simulator_is_refused_and_not_stored(cli):
+    Path("ls.py").write_text(
+        "from tierroute.testing import ToolUse\nreply = lambda _: ToolUse('bash', {'command': 'ls'})"
+    )
+    Path("flow.yaml").write_text(FLOW.replace("[read]", "[bash]") + "module: ls.py\nstand_in: reply\n")
+    paused = json.loads(cli("run", "flow.yaml", "--text", "Hi", "--simulate", "--run-id", "r1", "--json", exit_code=3))
+    before = cli("runs", "show", "r1", "--json")
+    told = cli("runs", "approve", "r1", paused["pending"][0]["id"], exit_code=2)
+    assert "the simulated session of research ended" in " ".join(told.split())
+    assert cli("runs", "show", "r1", "--json") == before
+    cli("runs", "fork", "r1", "--at", "research", exit_code=3)
 
 
 def test_runs_show_has_the_fee_and_the_overshoot_and_delete_reaches_the_server(cli, monkeypatch):
