@@ -13,6 +13,7 @@ from tierroute.router.readers.tables.header import column_key, missing_column
 from tierroute.router.readers.tables.rows import is_json_lines, read_rows
 from tierroute.schemas.errors import InputError
 from tierroute.schemas.spec import suggest
+from tierroute.steps.values.conversion import Unconvertible, to_data
 
 Examples = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
@@ -77,7 +78,7 @@ class ExampleReader:
         for where, cells in self._rows(source, name):
             cells = self._with_label(cells, where)
             seen |= cells
-            has_gap |= is_empty(cells.get(self._columns["label"]))
+            has_gap |= is_empty(_plain(cells.get(self._columns["label"]), where))
             if example := self._example(cells, where):
                 found.append((example, where))
         wanted = [self._columns["text"], self._columns["label"], *named]
@@ -99,6 +100,8 @@ class ExampleReader:
             for row in read_rows(path, required=required, or_else="expected" if is_json_lines(path) else None):
                 yield f"{name}, line {row.line}", row.cells
             return
+        if hasattr(source, "columns"):  # Looping over a data frame gives its columns.
+            raise InputError(f"{name} is a data frame; give its rows, as with pandas' .to_dict('records')")
         for index, cells in enumerate(source):
             if not isinstance(cells, Mapping):
                 raise InputError(f"{name}[{index}] is {cells!r:.40}; give a mapping with a text and a label")
@@ -117,7 +120,7 @@ class ExampleReader:
         return {"label": label, **named, **cells}
 
     def _example(self, cells: Mapping[str, Any], where: str) -> Example | None:
-        text, label, group, split = (cells.get(self._columns[role]) for role in _ROLES)
+        text, label, group, split = (_plain(cells.get(self._columns[role]), where) for role in _ROLES)
         if is_empty(text) or is_empty(label):
             self._warnings.add(f"Left out, with no {'text' if is_empty(text) else 'label'}", where)
             return None
@@ -133,6 +136,14 @@ class ExampleReader:
         if spelling != example.label:
             self._warnings.add("Labels that were merged with one spelled almost alike", f"{example.label!r} ({where})")
         return example._replace(label=spelling)
+
+
+def _plain(cell: Any, where: str) -> Any:
+    """Rows from Python can hold an enum, a UUID, a number of NumPy's or a gap of pandas'."""
+    try:
+        return cell if isinstance(cell, float) else to_data(cell, takes_repr=False)
+    except Unconvertible as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def _key(name: str) -> str:

@@ -4,8 +4,11 @@ import csv
 import json
 import random
 import sys
+from enum import Enum
 from pathlib import Path
+from uuid import UUID
 
+import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
@@ -118,6 +121,15 @@ def test_labels_with_a_point_and_no_gap_keep_it_and_match_those_without():
     assert (result.status, result.model.labels) == ("ok", ("0.0", "1.0", "2.0"))
 
 
+@pytest.mark.parametrize("label", [np.int64, np.float32, Enum("Topic", [*TOPICS], start=0)])
+def test_rows_can_hold_the_values_that_a_program_has(label):
+    plain = [row | {"group": str(UUID(int=row["group"]))} for row in numbered(200)]
+    rows = [row | {"label": label(row["label"]), "group": UUID(row["group"])} for row in plain]
+    result = learn([*rows, {"text": "not labelled yet", "label": pd.NA}], max_error=0.05)
+    assert result.model.digest == learn(plain, max_error=0.05).model.digest
+    assert result.warnings == ["Left out, with no label: train[200]."]
+
+
 def test_a_test_that_repeats_the_training_data_is_called_out():
     assert "flatters the test: 20 of 20" in learn(messages(200), test=messages(20), max_error=0.05).warnings[0]
 
@@ -129,6 +141,8 @@ def test_a_test_that_repeats_the_training_data_is_called_out():
         ([{"text": "a", "intent": "b"}], {}, "no column 'label'"),
         ([row | {"label": "one"} for row in messages(20)], {}, "two labels or more"),
         ([{"text": "a", "label": ["b", "c"]}], {}, "one label"),
+        ([{"text": "a", "label": object()}], {}, r"train.0.: a value of the type object"),
+        (pd.DataFrame(messages(20)), {}, "is a data frame; give its rows"),
         ([{"text": "a", "label": "#N/A"}], {}, "error of a formula"),
         ([{"text": "a", "label": "b", "split": "holdout"}], {}, "write train or test"),
         ([{"text": "a", "label": "b", "split": "test"}], {}, "only test rows"),
