@@ -1,5 +1,6 @@
 """The Agent SDK's own tools that a step can have, as hooks and rules see them."""
 
+import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
@@ -10,11 +11,14 @@ from tierroute.steps.tools.builtin import Builtin
 AGENT, BASH = "Agent", "Bash"
 PATH_ARGUMENTS = ("file_path", "path")
 _LONGEST_COMMAND_SECONDS = 600
+_PADDED = re.compile(r"\A[\s\ufeff]|[\s\ufeff]\Z")
 
 
 def _within_workspace(path: str) -> str:
     if path.startswith(("/", "~")) or ".." in PurePosixPath(path).parts or "\0" in path:
         raise ValueError("it must lie within the working directory")
+    if _PADDED.search(path):  # The SDK would trim it, and so open another file than the one that was checked.
+        raise ValueError("it must not begin or end with white space")
     return path
 
 

@@ -31,11 +31,11 @@ _TIMEOUTS = ("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS", "CLAUDE_ASYNC_AG
 class Launch:
     """The files of one start of the process, in a private folder that is also its home."""
 
-    def __init__(self, folder: Path, url: str, token: str) -> None:
+    def __init__(self, folder: Path, cwd: Path, url: str, token: str) -> None:
         self.script, self._order = folder / "launch", folder / "order.json"
         order = {
             "executable": str(EXECUTABLE),
-            "environment": _environment(folder, url, token),
+            "environment": _environment(folder, cwd, url, token),
             "parent": os.getpid(),
             "packages": str(Path(psutil.__file__).parents[1]),
         }
@@ -49,7 +49,7 @@ class Launch:
         self._order.unlink(missing_ok=True)
 
 
-def _environment(folder: Path, url: str, token: str) -> dict[str, str]:
+def _environment(folder: Path, cwd: Path, url: str, token: str) -> dict[str, str]:
     own = {"HOME": "home", "CLAUDE_CONFIG_DIR": "config", "TMPDIR": "tmp", "CLAUDE_CODE_TMPDIR": "tmp"}
     for name in own.values():
         (folder / name).mkdir(exist_ok=True)
@@ -58,6 +58,7 @@ def _environment(folder: Path, url: str, token: str) -> dict[str, str]:
         **dict.fromkeys(_TURNED_OFF, "1"),
         **dict.fromkeys(_TIMEOUTS, str(DAY_SECONDS * 1000)),
         "PATH": "/usr/local/bin:/usr/bin:/bin",
+        "GIT_CEILING_DIRECTORIES": str(cwd.parent),  # Or git would work on a repository that `workspaces` lies in.
         "ANTHROPIC_BASE_URL": url,
         "ANTHROPIC_API_KEY": token,
         "CLAUDE_CODE_ENTRYPOINT": "sdk-py",

@@ -74,8 +74,8 @@ class Session:
         """Gives its working directory, which is an empty one if none is given."""
         with tempfile.TemporaryDirectory(prefix="tierroute-", ignore_cleanup_errors=True) as folder:
             async with self.gateway.serving() as url:
-                launch = Launch(Path(folder), url, self.gateway.token)
                 cwd = cwd or Path(folder, "home")
+                launch = Launch(Path(folder), cwd, url, self.gateway.token)
                 self._process = asyncio.create_task(self._follow(self._options(launch.script, cwd)))
                 try:
                     yield cwd

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import tempfile
 import weakref
 from pathlib import Path
@@ -11,6 +10,7 @@ from urllib.parse import quote
 
 import platformdirs
 
+from tierroute.router.runtimes.agent_sdk.folders import make_folder, remove_folder
 from tierroute.router.runtimes.host import Host
 from tierroute.router.store.access import is_in_memory
 from tierroute.router.threads import in_thread
@@ -39,7 +39,7 @@ async def workspace_for(step: AgentSdk, host: Host) -> Path:
         await host.note(_NOTE, about)
     try:
         if not about.get("is_made"):
-            await in_thread(lambda: _make(path, step.files))
+            await in_thread(lambda: make_folder(path, step.files, host.scope.journal.held_lease.store))
             await host.note(_NOTE, about | {"is_made": True})
     except OSError as error:
         raise StepFailed("error_during_execution", f"cannot make {path}: {error}", retryable=True) from None
@@ -56,7 +56,7 @@ def remove_workspaces(state: RunState) -> None:
         is_ours = not each.data["is_users"] and each.data["run"] == state.header.run_id
         if is_ours and re.fullmatch(rf"{_PREFIX}\w+", name):
             for place in (_default_place(), Path(tempfile.gettempdir())):
-                shutil.rmtree(place / name, ignore_errors=True)
+                remove_folder(place / name)
 
 
 def relative(path: str, workspace: Path) -> str:
@@ -81,7 +81,7 @@ def _new_path(step: AgentSdk, host: Host) -> Path:
     if not is_in_memory(store):
         return _default_place().resolve() / name
     path = Path(tempfile.gettempdir()).resolve() / name
-    weakref.finalize(store, shutil.rmtree, path, ignore_errors=True)  # Nothing can resume the run after that.
+    weakref.finalize(store, remove_folder, path)  # Nothing can resume the run after that.
     return path
 
 
@@ -91,15 +91,3 @@ def _name(state: RunState) -> str:
     if state.prefix:
         name += "." + quote(state.prefix.rstrip("/"), safe="[]") + ("" if state.branch else f".{state.header.agent}")
     return name if len(name) <= _MAX_NAME_BYTES else digest(name)
-
-
-def _make(path: Path, files: Path | str | None) -> None:
-    """Whole or not at all. One that the user has made ready is taken as it is."""
-    if path.is_dir():
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".making-") as scratch:
-        draft = Path(scratch, "workspace")
-        shutil.copytree(files, draft, symlinks=True) if files else draft.mkdir()
-        draft.chmod(0o700)
-        draft.rename(path)

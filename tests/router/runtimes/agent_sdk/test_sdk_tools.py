@@ -76,6 +76,17 @@ def test_file_tools_stay_within_the_working_directory(tmp_path, work):
     assert ("is a link to" in linked, outside.read_text()) == (True, "private")
 
 
+def test_a_path_that_the_sdk_would_respell_leads_nowhere_else(tmp_path, work):
+    (outside := tmp_path / "outside.txt").write_text("private")
+    for name in ("out", "caf\u00e9"):
+        (work / name).symlink_to(outside)
+    calls = [read(path) for path in ("out ", "out\n", "out\ufeff", "out /", "cafe\u0301", "out/", "out/.")]
+    calls += [ToolUse("Grep", {"pattern": "priv", "path": ".. ", "output_mode": "content"})]
+    desk, sim = desk_in(tmp_path, Reply(*calls), "Done.")
+    desk.run("go", run_id="r")
+    assert [(each.is_error, "private" in each.text) for each in sim.requests[1].tool_results] == [(True, False)] * 8
+
+
 def test_a_hook_that_raises_or_hangs_denies_even_a_read(tmp_path, work):
     async def hangs(call):
         await asyncio.sleep(60)
