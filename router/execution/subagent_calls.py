@@ -11,6 +11,7 @@ from tierroute.router.run.budgets import budget_given_after
 from tierroute.router.run.hook_calls import HookCalls
 from tierroute.router.run.scope import AgentScope
 from tierroute.router.runtimes.managed.open_sessions import interrupt_open_sessions
+from tierroute.router.runtimes.managed.session import SESSION_NOTE
 from tierroute.router.threads import call_user_code
 from tierroute.router.workflow.graph import Branch
 from tierroute.router.workflow.subagent import Subagent
@@ -154,7 +155,9 @@ def _has_passed(state: RunState, request: ModelRequest, subtype: str) -> bool:
         return False
     if subtype == "error_max_budget_tokens":
         return reply.usage.total_tokens > request.reserved_tokens
-    return subtype == "error_max_budget_usd" and reply.usd > reserved.usd
+    # A hosted request often passes its reservation, which stops nothing while its budgets hold.
+    is_hosted = SESSION_NOTE in state.agent(reserved.agent).visit.runtime_notes
+    return subtype == "error_max_budget_usd" and (reply.overshoot_usd > 0 if is_hosted else reply.usd > reserved.usd)
 
 
 def _pass_on_new_budget(scope: AgentScope, name: str) -> None:

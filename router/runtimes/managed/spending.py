@@ -89,7 +89,7 @@ class Spending:
     async def give_up(self, *, simulated: bool) -> None:
         """For a visit that stops with a reservation open. A resume makes up the difference from the real cost."""
         if opened := self._open:
-            reason = "given up while its session was at work" if self.is_running else "its session was not let go on"
+            reason = "given up while its session was at work" if self.is_running else "no request was made"
             self._open = None
             await settle(*opened, CallFailed(reason=reason, unconfirmed=self.is_running, simulated=simulated))
 

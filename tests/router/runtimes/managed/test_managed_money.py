@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 from hosted import BYPASS, bash, desk, hosted
 
-from tierroute import Budget, DataPolicy, Edge, Parallel, Prompt, Quota, Router
+from tierroute import Budget, DataPolicy, Edge, Loop, Parallel, Prompt, Quota, Router
 from tierroute.testing import Fault, Reply, Simulator, ToolUse
 
 
@@ -44,6 +44,13 @@ def test_an_answer_that_passed_the_budget_is_kept_for_a_resume_that_covers_it():
     assert failed.subtype == router.resume(failed.run_id).subtype == "error_max_budget_usd"
     result = router.resume(failed.run_id, budget=Budget(usd=1))
     assert (result.unwrap(), result.cost_usd, len(sim.requests)) == ("Done", sim.bill, 1)
+
+
+@pytest.mark.parametrize(("tokens", "ending"), [(11_000, "success"), (20_000, "error_max_budget_usd")])
+def test_a_hosted_subagent_stops_its_caller_only_if_it_has_passed_a_budget(shop, tokens, ending):
+    helper = Router(hosted([shop.lookup], budget=Budget(usd=0.12))).as_tool("helper", "Ask.")
+    script = [ToolUse("helper", {"task": "t"}), *lookups(1, tokens), "I could not finish."]
+    assert desk(Loop("outer", tools=[helper]), *script)[0].run("Hi").subtype == ending
 
 
 def test_a_long_reply_within_the_budget_is_no_overshoot(shop):
