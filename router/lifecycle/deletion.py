@@ -1,5 +1,6 @@
 """Deletes runs so that their forks and their original go on knowing what they wrote."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -13,6 +14,8 @@ from tierroute.schemas.journal import PastWrite
 from tierroute.steps.state.run_state import RunState
 from tierroute.steps.tools.past_writes import known_writes
 
+logger = logging.getLogger("tierroute")
+
 _LEASE_SECONDS = 60
 
 
@@ -22,6 +25,7 @@ def delete_run(store: Store, run_id: str, sessions: HostedSessions) -> None:
     except StoreError:  # A damaged run must be removable too.
         with leased(store, run_id) as lease:
             store.delete(lease)
+        logger.warning("Run %r was damaged, so any hosted session or working directory of it is left.", run_id)
     else:
         delete_due(store, run_id, lambda state: state.header.run_id == run_id, sessions)
 

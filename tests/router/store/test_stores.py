@@ -246,6 +246,14 @@ def test_a_damaged_row_is_a_clear_error(old, shop, damage):
         router.resume("paused", deny=[item.id])
 
 
+def test_a_damaged_run_can_be_deleted_with_a_warning_of_what_may_be_left(old, shop, caplog):
+    router = desk(old, shop)
+    sql(old, "DELETE FROM entries WHERE run_id = 'paused' AND position = 2")
+    router.delete("paused")
+    assert "paused" not in [run.run_id for run in router.runs()]
+    assert "any hosted session or working directory of it is left" in caplog.text
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:9000], lambda data: data[:4096].ljust(len(data), b"\xff")])
 def test_a_damaged_file_is_a_clear_error_and_nothing_runs(old, shop, damage):
     old.write_bytes(damage(old.read_bytes()))
