@@ -332,7 +332,9 @@ class Batch:
 
 
 def require_items(items: object, *kinds: type) -> None:
-    """Text and dicts can be iterated too, and each letter or key would be paid for."""
+    """Text and dicts can be iterated too, and each letter or key would be paid for. So would a table's column names."""
+    if hasattr(items, "columns"):
+        raise InputError(f"items must be messages, and a {type(items).__name__} is a table; give one of its columns")
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, kinds):
         raise InputError(f"items must be a list or other iterable of messages, not {type(items).__name__}")
 

@@ -8,6 +8,7 @@ import threading
 from contextlib import aclosing
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 
@@ -188,6 +189,7 @@ def test_items_read_before_their_source_fails_still_get_results():
     ("items", "options", "problem"),
     [
         ("hello", {}, "not str"),
+        (pd.DataFrame({"text": TEXTS}), {}, "a DataFrame is a table; give one of its columns"),
         (TEXTS, {"budget": Budget(usd=1, tokens=5)}, "only usd; set tokens"),
         (TEXTS, {"budget": 1}, "must be a Budget"),
         (TEXTS, {"concurrency": 0}, "concurrency"),
