@@ -109,14 +109,14 @@ def tune(
             `max_cost`. `cost-per-correct` is the least cost for each right answer, whatever the loss.
         margin: How much less accurate than the original a design may be.
         max_cost: The most that a case may cost on average. It sets the goal `accuracy`. By default, as now.
-        steps: Tune only these.
+        steps: Tune only these. By default, all but the reviews that an edge samples for an audit.
         models: Try only these. By default, the three tiers and the workflow's own.
         efforts: Try only these. By default, `low`, `medium` and `high`.
         scorer: As for `compare`: a function or a `Judge`.
         escalation: As for `compare`.
         concurrency: How many trials run at once.
         record: A file that keeps every reply. With it, the same call goes on from where it was stopped.
-        on_status: Is given a line for people as each design is begun.
+        on_status: Is given a line for people as each design is begun, and within a long round.
         batch_api: Send the calls through the Message Batches API. All costs are then at batch prices.
         poll_seconds: With `batch_api`, how often to ask whether a wave has ended.
         on_progress: With `batch_api`, it is given a `BatchProgress` of the trials before each such wait.
@@ -176,7 +176,10 @@ async def atune(
             goal=given.goal_name,
             margin=given.margin,
             max_cost=max_cost,
+            max_usd=cap,
             cost_usd=spending.spent_usd,
+            has_unanswered_calls=bool(spending.unanswered_usd),
+            worst_case_usd=original.most_usd(scored.cases),
             is_simulated=bench.is_simulated,
             first_trial=bench.first_trial,
         )

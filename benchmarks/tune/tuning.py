@@ -12,12 +12,12 @@ from tierroute.benchmarks.compare.results.report import Recommendation
 from tierroute.benchmarks.compare.results.wording import listed
 from tierroute.benchmarks.pages.formatting import usd
 from tierroute.benchmarks.tune.designs.files import raised_budgets, write_tuned, write_variant
-from tierroute.benchmarks.tune.designs.options import untuned
+from tierroute.benchmarks.tune.designs.options import audit_reviews, untuned
 from tierroute.benchmarks.tune.designs.replacing import Heading
 from tierroute.benchmarks.tune.designs.routers import Built, build
 from tierroute.benchmarks.tune.report import StepChoice, TuningReport, UpgradeChoice
 from tierroute.benchmarks.tune.search.bench import ORIGINAL, TUNED
-from tierroute.benchmarks.tune.search.space import Design
+from tierroute.benchmarks.tune.search.space import Design, Space
 from tierroute.benchmarks.tune.trials.bench import TrialBench
 from tierroute.benchmarks.tune.words import Words
 from tierroute.router.router import Router
@@ -35,6 +35,7 @@ class Tuning(TuningReport):
         saved: The share of the original's cost that the finalist saves. It is below zero for a dearer one.
         difference: The finalist's accuracy less the original's, with its 95% `interval`.
         cost_usd: All that was paid, by this pass and earlier ones, for the search, the confirmation and any judge.
+            A call that got no reply counts at its worst case.
         complete: Whether the cap let the search and the confirmation run to their ends.
         cases_needed: If there were too few, about how many it would take in all.
         comparison: That of the held-out cases, if any were run. It is left out of the JSON.
@@ -74,7 +75,7 @@ def tuning_of(words: Words, bench: TrialBench) -> Tuning:
     is_tuned, comparison = finding.answer == "tuned", finding.comparison
     found = comparison.comparisons[0] if comparison and comparison.comparisons else None
     chosen = build(bench.router, space, finding.finalist if is_tuned else space.original)
-    warnings = [*bench.warnings(), *_notes(bench.router, chosen), *(comparison.warnings if comparison else ())]
+    warnings = [*bench.warnings(), *_notes(bench.router, space, chosen), *(comparison.warnings if comparison else ())]
     original = _choices(space.original, comparison, bench)
     finalist = _choices(finding.finalist, comparison, bench) if found else None
     if comparison:
@@ -122,9 +123,11 @@ def _choices(design: Design, comparison: Comparison | None, bench: TrialBench) -
     }
 
 
-def _notes(original: Router[Any], chosen: Built) -> Iterator[str]:
+def _notes(original: Router[Any], space: Space, chosen: Built) -> Iterator[str]:
     if names := untuned(original):
         yield f"These are workflows of their own, and keep their models: {listed(names)}. Tune each by itself."
+    if names := [name for name in audit_reviews(original) if name not in space.steps]:
+        yield f"An audit is only as good as its reviewer, so these keep their models unless named: {listed(names)}."
     if raised := [f"{step} has {usd(budget)}" for step, budget in raised_budgets(original, chosen)]:
         yield f"A step's budget has gone up with its model's price: {listed(raised)}. The run's is unchanged."
     if chosen.origins:

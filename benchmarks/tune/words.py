@@ -19,11 +19,14 @@ from tierroute.benchmarks.tune.search.split import (
     cases_for_a_tie,
     cases_in_all,
     evidence_in,
+    held_out_of,
     margin_for_a_tie,
 )
 from tierroute.steps.values.json_data import as_text
 
 _MOST_IDS = 5
+_ENOUGH_RUNS = 3
+"""Of the original over all cases. Few searches cost more, with their confirmation."""
 _SOUGHT = {
     "cost": "was cheaper and as accurate",
     "accuracy": "was more accurate within the cost",
@@ -33,18 +36,19 @@ _SOUGHT = {
 
 def too_few_for_a_tie(cases: Split, margin: float) -> str | None:
     """What can be said before anything is spent."""
-    if (held_out := evidence_in(cases.held_out)) < FEWEST_CASES / 2 or margin_for_a_tie(held_out) <= margin:
+    if cases.is_too_small or margin_for_a_tie(held_out := evidence_in(cases.held_out)) <= margin:
         return None
     more = f"That takes at least {cases_for_a_tie(margin):,} independent cases, or" if margin else "That takes"
     return (
-        f"The {held_out:,} held-out cases cannot show a tie to be within {_points(margin)}. "
-        f"{more} a margin of {margin_for_a_tie(held_out):g}."
+        f"Even if a design gives the original's very answers, {held_out:,} held-out cases cannot show that it is "
+        f"within {_points(margin)}. {more} a margin of {margin_for_a_tie(held_out):g}. "
+        "The search goes on, but can confirm only a design that is more accurate."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Words:
-    """The reason for one search's answer."""
+    """The reason for one search's answer. `worst_case_usd` is the most that the original can spend on one case."""
 
     finding: Finding
     space: Space
@@ -52,7 +56,10 @@ class Words:
     goal: GoalName
     margin: float
     max_cost: float | None
+    max_usd: float
     cost_usd: Decimal
+    has_unanswered_calls: bool
+    worst_case_usd: Decimal
     is_simulated: bool
     first_trial: Trial | None
 
@@ -61,7 +68,7 @@ class Words:
         lines = [*(self._tested(comparison) if comparison and comparison.comparisons else self._untested(comparison))]
         if self.is_simulated:
             lines[0] = f"{lines[0].removesuffix('.')} (simulated)."
-        return "\n".join(" ".join(line.splitlines()) for line in (*lines, *self._search()))
+        return "\n".join(" ".join(line.splitlines()) for line in (*lines, *self._search(), *self._cap()))
 
     @property
     def cases_needed(self) -> int | None:
@@ -76,9 +83,9 @@ class Words:
     def _untested(self, comparison: Comparison | None) -> Iterator[str]:
         match self.finding.answer:
             case "too_few_cases":
-                count = evidence_in([*self.cases.search, *self.cases.held_out])
+                count = self.cases.independent_cases
                 yield f"Too few cases: there are {count:,} independent ones, so nothing was run. Keep what you have."
-                yield f"With this margin, it takes at least {self.cases_needed:,}."
+                yield f"With this margin, it takes at least {self.cases_needed:,} cases."
             case "cap_reached":
                 yield "The cap was reached before any design had beaten the original. Keep what you have for now."
             case "not_scored":
@@ -87,8 +94,12 @@ class Words:
                     what = f"ended so: {trial.reason}" if trial.reason else f"gave {as_text(trial.output)}"
                     yield f"Case {trial.case} {clip(what, 300)}. Check the labels, the scorer and the connection."
             case _:
-                yield f"Keep what you have: no other design that was tried {_SOUGHT[self.goal]}."
-                if comparison and (own := comparison.designs[0]).cases:
+                own = comparison.designs[0] if comparison else None
+                if own and self._is_over_the_limit(own.cost_per_case_usd):
+                    yield "Keep what you have, or raise the limit: no design was found that costs so little."
+                else:
+                    yield f"Keep what you have: no other design that was tried {_SOUGHT[self.goal]}."
+                if own and own.cases:
                     right = f"{own.correct:,} of {own.cases:,} held-out cases right"
                     yield f"The original got {right}, and costs {_price(own.cost_per_case_usd)} per 1,000 cases."
                     yield from self._over_the_limit(own.cost_per_case_usd)
@@ -101,7 +112,7 @@ class Words:
         change = f" ({cost_change(found.cost_ratio)})" if found.cost_ratio is not None else ""
         price = f"{_price(after.cost_per_case_usd)} per 1,000 cases, against {_price(before.cost_per_case_usd)}{change}"
         if finding.answer == "tuned":
-            yield f"Ship the tuned workflow: it costs {price}."
+            yield f"Ship the tuned workflow: it {self._accuracy_and(found.difference)}costs {price}."
         else:
             yield self._why_not(comparison)
             yield f"The best design of the search costs {price}."
@@ -115,6 +126,12 @@ class Words:
             f"with a 95% interval from {low:+z.1f} to {high:+z.1f}."
         )
         yield from self._consequences(comparison)
+
+    def _accuracy_and(self, difference: float) -> str:
+        """The other goals can gain or lose much, which the first line must not hide."""
+        if self.goal == "cost" or not difference:
+            return ""
+        return f"is {100 * abs(difference):.1f} points {'more' if difference > 0 else 'less'} accurate, and "
 
     def _why_not(self, comparison: Comparison) -> str:
         [found], after = comparison.comparisons, comparison.designs[1]
@@ -143,35 +160,55 @@ class Words:
         if (ours := after.escalations) and (theirs := before.escalations) and (ours.missed or theirs.missed):
             yield f"It missed {ours.missed:,} of {ours.due:,} escalations, and the original {theirs.missed:,}."
         if self.finding.answer == "too_few_cases":
-            yield from self._what_would_settle(found.interval[0])
+            yield from self._what_would_settle(found.difference or 0, found.interval[0])
         if rejected := self.finding.rejected:
             yield f"A cheaper design was tested first, and not confirmed: {self.space.changes_in(rejected)}."
 
-    def _what_would_settle(self, low: float) -> Iterator[str]:
+    def _what_would_settle(self, difference: float, low: float) -> Iterator[str]:
         if needed := self.cases_needed:
             yield f"At these rates, about {needed:,} cases in all would settle it."
-        if self.goal == "cost" and low < -self.margin:
-            yield f"These cases would confirm it with a margin of {(math.floor(-100 * low) + 1) / 100:g}."
+        if self.goal == "cost" and low < -self.margin and (margin := self._margin_to_confirm(difference, low)):
+            yield f"These cases would probably confirm it with a margin of {margin:g}."
+
+    def _margin_to_confirm(self, difference: float, low: float) -> float | None:
+        """A wider margin holds fewer cases out, which widens the interval in turn."""
+        cases = self.cases.independent_cases
+        for margin in (points / 100 for points in range(1, 100)):
+            widening = math.sqrt(held_out_of(cases, self.margin) / held_out_of(cases, margin))
+            if margin > (difference - low) * max(widening, 1) - difference:
+                return margin
+        return None
+
+    def _is_over_the_limit(self, cost: Decimal | None) -> bool:
+        return self.max_cost is not None and cost is not None and cost > self.max_cost
 
     def _over_the_limit(self, cost: Decimal | None) -> Iterator[str]:
-        if self.max_cost is not None and cost is not None and cost > self.max_cost:
+        if self._is_over_the_limit(cost):
             yield f"It costs {usd(cost)} a case, which is over the limit of {usd(self.max_cost)}."
 
     def _search(self) -> Iterator[str]:
-        finding = self.finding
+        finding, spent = self.finding, f"{'at most ' * self.has_unanswered_calls}{usd(self.cost_usd)}"
         if finding.tried:
             designs = f"{len(finding.tried):,} design{'s' * (len(finding.tried) > 1)}"
-            cost = f"Tuning cost {usd(self.cost_usd)} in all{self._payback()}"
+            cost = f"Tuning cost {spent} in all{self._payback()}"
             yield f"The search tried {designs}, on up to {finding.searched:,} cases each. {cost}."
-        if finding.is_cut_short or finding.answer == "cap_reached":
-            stopped = "The cap stopped the search early, so a better design may exist. " * (
-                finding.answer in ("tuned", "keep")
-            )
-            yield f"{stopped}With a higher cap it goes on, and what the recording has is not paid for again."
-            yield "The cap must also cover each call's worst case, and some of it is kept back for the held-out cases."
-            if finding.original_usd:
-                whole = finding.original_usd * (len(self.cases.search) + len(self.cases.held_out))
-                yield f"Running the original on all cases costs about {usd(whole)}. Allow two or three times that."
+        elif self.cost_usd:
+            yield f"Tuning cost {spent} in all."
+
+    def _cap(self) -> Iterator[str]:
+        finding = self.finding
+        if not finding.is_cut_short and finding.answer != "cap_reached":
+            return
+        if finding.answer != "cap_reached":
+            yield "The cap stopped the search early, so a better design may exist."
+        if finding.original_usd:
+            whole = finding.original_usd * (len(self.cases.search) + len(self.cases.held_out))
+            yield "Some of the cap is kept back for the held-out cases, and it must cover each call's worst case."
+            higher = f"Running the original on all cases costs about {usd(whole)}, so try a cap of"
+            yield f"{higher} {usd(math.ceil(max(_ENOUGH_RUNS * whole, 2 * self.max_usd)))}."
+        else:
+            yield f"The cap must cover each call's worst case. One case can reserve up to {usd(self.worst_case_usd)}."
+        yield "With a higher cap it goes on, and what the recording has is not paid for again."
 
     def _payback(self) -> str:
         if self.finding.answer != "tuned" or not (comparison := self.finding.comparison):

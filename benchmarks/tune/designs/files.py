@@ -19,6 +19,8 @@ from tierroute.router.workflow.graph import Workflow
 from tierroute.schemas.errors import InputError
 from tierroute.steps.kinds.base import BaseStep
 
+_BESIDE_MODEL = ("effort", "votes", "upgrade")
+
 
 def write_tuned(source: Path, out: Path, original: Router[Any], tuned: Built, heading: Heading) -> None:
     """It is read back, to prove that it is the design that was tested."""
@@ -73,7 +75,10 @@ def _changed(written: Data, old: BaseStep, new: BaseStep) -> Data:
             data.pop(key, None)
         else:
             data[key] = after[key]
-    return data
+    keys = [key for key in data if key in written or key not in _BESIDE_MODEL]
+    at = keys.index("model") + 1 if "model" in keys else len(keys)
+    keys[at:at] = (key for key in _BESIDE_MODEL if key in data and key not in written)
+    return {key: data[key] for key in keys}
 
 
 def _options(step: BaseStep) -> Data:

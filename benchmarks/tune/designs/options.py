@@ -45,6 +45,13 @@ def untuned(router: Router[Any]) -> list[str]:
     return [*dict.fromkeys(agents), *(each.label for each in branches if each.calls_models and not each.is_step)]
 
 
+def audit_reviews(router: Router[Any]) -> list[str]:
+    """The reviews that an edge samples. Cases cannot show their worth, which is to catch what changes later."""
+    steps = router.workflow.steps
+    sampled = {edge.to for step in steps.values() for edge in step.edges if edge.sample is not None}
+    return [name for name, step in steps.items() if name in sampled and step.as_reviewer]
+
+
 def _tuned_steps(router: Router[Any], names: Sequence[str] | None) -> dict[str, BaseStep]:
     steps = steps_by_path(router.workflow)
     known = {path: step for path, step in steps if any(use.option == "model" for use in step.model_uses)}
@@ -52,7 +59,8 @@ def _tuned_steps(router: Router[Any], names: Sequence[str] | None) -> dict[str, 
         raise InputError("the workflow has no step with a model of its own, so there is nothing to tune")
     if unknown := [name for name in names or () if name not in known]:
         raise InputError(f"steps: there is no step {unknown[0]!r} with a model; {suggest(unknown[0], known)}")
-    return {path: step for path, step in known.items() if not names or path in names}
+    wanted = names or {*known} - {*audit_reviews(router)} or known
+    return {path: step for path, step in known.items() if path in wanted}
 
 
 def _row(table: ModelTable, name: str) -> Model:

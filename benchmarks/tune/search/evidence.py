@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from statistics import fmean
 from typing import NamedTuple
 
-from tierroute.benchmarks.tune.search.bench import Bench, Outcome
+from tierroute.benchmarks.tune.search.bench import Bench, CapReached, Outcome
 from tierroute.benchmarks.tune.search.space import Design, Setting, Space
 from tierroute.benchmarks.tune.search.split import Split
 
@@ -98,10 +99,11 @@ class Evidence:
 
     async def restore_unreached_steps(self) -> None:
         """A step that no case reaches saves nothing on another model, and nothing shows that it would still work."""
-        if self._restored() != self.best:
-            await self.extend([self.space.original, self.best], len(self.cases))
+        if self.best != self.space.original and self._restored() != self.best:
+            with suppress(CapReached):  # The cases so far must then do.
+                await self.extend([self.space.original, self.best], len(self.cases))
             restored = self._restored()
-            self.outcomes.setdefault(restored, [])[:] = self.outcomes[self.best]
+            self.outcomes[restored] = max(self.outcomes.get(restored, []), [*self.outcomes[self.best]], key=len)
             self.best = restored
 
     def _restored(self) -> Design:

@@ -1,7 +1,6 @@
 """A whole search: it finds a winner on some of the cases, and tests it against the original on the others."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,7 +10,7 @@ from tierroute.benchmarks.tune.search.bench import Bench, CapReached
 from tierroute.benchmarks.tune.search.evidence import Evidence
 from tierroute.benchmarks.tune.search.goals import Goal
 from tierroute.benchmarks.tune.search.space import Design, Space
-from tierroute.benchmarks.tune.search.split import FEWEST_CASES, Split, evidence_in
+from tierroute.benchmarks.tune.search.split import Split
 
 Answer = Literal["tuned", "keep", "too_few_cases", "cap_reached", "not_scored"]
 
@@ -46,7 +45,7 @@ async def find(
     space: Space, bench: Bench, cases: Split, goal: Goal, *, margin: float, max_usd: float, in_batches: bool = False
 ) -> Finding:
     finding = Finding("too_few_cases", space.original)
-    if evidence_in([*cases.search, *cases.held_out]) < FEWEST_CASES or not cases.search:
+    if cases.is_too_small:
         return finding
     evidence = Evidence(space, bench, cases, margin=margin, max_usd=max_usd, in_batches=in_batches)
     try:
@@ -54,9 +53,9 @@ async def find(
         if not goal.can_start(first := evidence.outcomes[space.original]):
             return Finding("not_scored", space.original, tried=[space.original], searched=len(first))
         await goal.search(evidence)
-        await evidence.restore_unreached_steps()
     except CapReached:
         finding.is_cut_short = True
+    await evidence.restore_unreached_steps()
     if evidence.best != space.original:
         await _test_winner(finding, evidence, bench, cases, goal)
     elif finding.is_cut_short:
@@ -74,9 +73,11 @@ async def _test_winner(finding: Finding, evidence: Evidence, bench: Bench, cases
     finding.comparison, finding.answer = await _confirmed(evidence.best, evidence, bench, cases, goal)
     if finding.answer not in ("keep", "too_few_cases") or finding.is_cut_short:
         return
-    with suppress(CapReached):
+    try:
         await goal.search_again(evidence)
-        await evidence.restore_unreached_steps()
+    except CapReached:
+        finding.is_cut_short = True
+    await evidence.restore_unreached_steps()
     if evidence.best not in (finding.finalist, evidence.space.original):
         comparison, answer = await _confirmed(evidence.best, evidence, bench, cases, goal)
         if answer == "tuned" or (answer, finding.answer) == ("too_few_cases", "keep"):

@@ -20,14 +20,27 @@ class Split(NamedTuple):
     search: list[Case]
     held_out: list[Case]
 
+    @property
+    def independent_cases(self) -> int:
+        return evidence_in([*self.search, *self.held_out])
+
+    @property
+    def is_too_small(self) -> bool:
+        """To run anything."""
+        return self.independent_cases < FEWEST_CASES or not self.search
+
 
 def split(cases: Sequence[Case], margin: float) -> Split:
     """A group stays whole, and so do cases with one text. The order of the file has no say."""
     units = sorted(_units(cases), key=lambda unit: (not any(case.must_pass for case in unit), digest(unit[0].id)))
-    share = min(max(2 * _held_out_for_a_tie(margin) / len(units), _LEAST_HELD_OUT), _MOST_HELD_OUT)
-    searched = len(units) - math.ceil(round(share * len(units), 6))
+    searched = len(units) - held_out_of(len(units), margin)
     search, held_out = ([case for unit in part for case in unit] for part in (units[:searched], units[searched:]))
     return Split(search, held_out)
+
+
+def held_out_of(independent_cases: int, margin: float) -> int:
+    share = min(max(2 * _held_out_for_a_tie(margin) / independent_cases, _LEAST_HELD_OUT), _MOST_HELD_OUT)
+    return math.ceil(round(share * independent_cases, 6))
 
 
 def evidence_in(cases: Sequence[Case]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
 
 from tierroute.benchmarks.cases.case import Case
@@ -14,6 +14,7 @@ from tierroute.benchmarks.compare.results.figures import escalation_of
 from tierroute.benchmarks.compare.results.trial import CAPPED, Trial
 from tierroute.benchmarks.compare.scored_cases import ScoredCases
 from tierroute.benchmarks.compare.trials.runner import Runner
+from tierroute.benchmarks.pages.formatting import usd
 from tierroute.benchmarks.tune.designs.routers import build
 from tierroute.benchmarks.tune.search.bench import ORIGINAL, TUNED, CapReached, Outcome
 from tierroute.benchmarks.tune.search.space import Design, Space
@@ -23,12 +24,13 @@ from tierroute.benchmarks.tune.trials.sharing import SharedSpending
 from tierroute.router.router import Router
 from tierroute.schemas.errors import InputError, WorkflowError
 from tierroute.schemas.money import exact_arithmetic
-from tierroute.steps.costs.ceiling import dollars
+
+_TRIALS_PER_LINE = 100
 
 
 @dataclass(kw_only=True)
 class TrialBench:
-    """`on_status` is given a line for people whenever a design is first run."""
+    """`on_status` is given a line for people whenever a design is first run, and within a long round."""
 
     router: Router[Any]
     space: Space
@@ -42,7 +44,7 @@ class TrialBench:
     def __post_init__(self) -> None:
         self.is_simulated = False
         self.first_trial: Trial | None = None
-        self._entrants: dict[tuple[Design, bool], SharingDesign | None] = {}
+        self._entrants: dict[Design, SharingDesign | None] = {}
         self._prompts = SharedPrompts()
         self._usd_by_step: dict[tuple[Design, int], dict[str, Decimal]] = {}
         self._troubles: dict[str, list[tuple[Design, Trial]]] = {}
@@ -53,7 +55,9 @@ class TrialBench:
         return float(judge.cost_usd) / max(judge.judgements, 1) if judge else 0
 
     async def run(self, designs: Sequence[Design], cases: Sequence[Case], *, keep_usd: float) -> list[list[Outcome]]:
-        entrants = {design: self._entrant(design, is_held_out=False) for design in designs}
+        for number, design in enumerate((each for each in designs if each not in self._entrants), len(self._entrants)):
+            self._say(f"Design {number + 1}: {self.space.changes_in(design)}")
+        entrants = {design: self._entrant(design) for design in designs}
         with self.spending.keeping_back(round(Decimal(keep_usd), 9)):
             trials = await self._trials([each for each in entrants.values() if each], cases)
         if any(_is_capped(trial) for own in trials.values() for trial in own):
@@ -71,12 +75,12 @@ class TrialBench:
         trials = await self._trials(entrants, cases)
         # The cases that the cap let through after its first refusal are the cheap ones, and no fair sample.
         rows = takewhile(lambda row: not any(map(_is_capped, row)), zip(*trials.values(), strict=True))
-        count = max(len([*rows]), 1)
+        paid = max(len([*rows]), 1)
         named, own = [copy(each) for each in entrants], dict[str, list[Trial]]()
         for entrant, (name, each) in zip(named, designs.items(), strict=True):
-            own[name], entrant.name = trials[entrant.name][:count], name
-            self._settle_costs(each, entrant, cases[:count], own[name])
-        return self.scored.concluded(named, cases[:count], own, repeats=1, margin=self.margin)
+            own[name], entrant.name = trials[entrant.name][:paid], name
+            self._settle_costs(each, entrant, cases[:paid], own[name])
+        return self.scored.concluded(named, cases[:paid], own, repeats=1, margin=self.margin)
 
     def usd_by_step(self, design: Design, comparison: Comparison) -> dict[str, Decimal]:
         """For a held-out case of that comparison, on average."""
@@ -90,36 +94,38 @@ class TrialBench:
                 f"{what} {len(found):,} trials of the search, which may have cost a design its place. "
                 f"The first is case {first.case}, with {self.space.changes_in(design)}: {why}"
             )
-        if usd := self.spending.unanswered_usd:
-            yield f"Earlier calls that got no reply count against the cap at their worst case, {dollars(usd)}."
+        if unanswered := self.spending.unanswered_usd:
+            yield f"Earlier calls that got no reply count against the cap at their worst case, {usd(unanswered)}."
 
     async def _trials(self, entrants: Sequence[SharingDesign], cases: Sequence[Case]) -> Mapping[str, list[Trial]]:
         if not entrants:
             return {}
+        finished, total = count(1), len(entrants) * len(cases)
+
+        def on_trial() -> None:
+            if (done := next(finished)) % _TRIALS_PER_LINE == 0 and done < total:
+                self._say(f"{done:,} of this round's {total:,} trials are done")
+
         runner = Runner(entrants, cases, 1, self.spending, self.scored.scorer, self.scored.judging)
-        trials = await runner.run(self.concurrency, lambda: None, self.shared.waves)
+        trials = await runner.run(self.concurrency, on_trial, self.shared.waves)
         self.is_simulated |= any(trial.simulated for own in trials.values() for trial in own)
         return trials
 
     def _held_out(self, design: Design) -> SharingDesign:
-        entrant = self._entrant(design, is_held_out=True)
+        entrant = self._entrant(design)
         assert entrant is not None  # It has run in the search.
         return entrant
 
-    def _entrant(self, design: Design, *, is_held_out: bool) -> SharingDesign | None:
+    def _entrant(self, design: Design) -> SharingDesign | None:
         """`None` if the workflow cannot take all of its settings at once."""
-        if (key := (design, is_held_out)) not in self._entrants:
+        if design not in self._entrants:
             name, settings = self.space.changes_in(design), [self.space.steps, design]
-            if not is_held_out:
-                self._say(f"Design {len(self._entrants) + 1}: {name}")
             try:
                 built = build(self.router, self.space, design)
-                self._entrants[key] = SharingDesign(
-                    name, built, self.shared, settings=settings, is_held_out=is_held_out
-                )
+                self._entrants[design] = SharingDesign(name, built, self.shared, settings=settings)
             except (InputError, WorkflowError):
-                self._entrants[key] = None
-        return self._entrants[key]
+                self._entrants[design] = None
+        return self._entrants[design]
 
     @exact_arithmetic
     def _settle_costs(self, design: Design, entrant: SharingDesign, cases: Sequence[Case], trials: list[Trial]) -> None:
@@ -129,7 +135,7 @@ class TrialBench:
         totals = dict.fromkeys(self.space.steps if scored else (), Decimal(0))
         for charge in (charge for own in charges for charge in own if charge.step in totals):
             totals[charge.step] += charge.usd
-        self._usd_by_step[design, len(cases)] = {step: round(usd / len(scored), 9) for step, usd in totals.items()}
+        self._usd_by_step[design, len(cases)] = {step: round(each / len(scored), 9) for step, each in totals.items()}
 
     def _outcomes(
         self, design: Design, entrant: SharingDesign, cases: Sequence[Case], trials: Sequence[Trial]
@@ -154,7 +160,7 @@ class TrialBench:
         )
 
     def _say(self, text: str) -> None:
-        self.on_status(f"{dollars(self.spending.spent_usd)} spent. {text}")
+        self.on_status(f"{usd(self.spending.spent_usd)} spent. {text}")
 
 
 def _is_capped(trial: Trial) -> bool:

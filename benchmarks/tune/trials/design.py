@@ -36,13 +36,13 @@ class Shared:
 
 
 class SharingDesign(WorkflowDesign):
-    """The held-out cases have a salt of their own, so that their caches start cold, as in any comparison."""
+    """All have one salt, for the held-out cases too: a later search may give a recorded case to the other side."""
 
-    def __init__(self, name: str, built: Built, shared: Shared, *, settings: Any, is_held_out: bool) -> None:
+    def __init__(self, name: str, built: Built, shared: Shared, *, settings: Any) -> None:
         super().__init__(name, built.router)
         self._origins, self._shared, self._waves = built.origins, shared, shared.waves
-        self._fingerprint = digest(shared.version, settings, is_held_out, shared.waves is not None)
-        self._salt = digest(shared.recording.salt, is_held_out)
+        self._fingerprint = digest(shared.version, settings, shared.waves is not None)
+        self._salt = digest(shared.recording.salt)
 
     def fingerprint(self) -> str:
         return self._fingerprint

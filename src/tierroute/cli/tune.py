@@ -123,7 +123,7 @@ class _Files:
             with replacing(self._html) as file:
                 file.write(tuning.html())
             say_aside(f"Wrote {self._html}")
-        if self.record:
+        if self.record and tuning.cost_usd:
             say_aside(f"Every reply is in {self.record}. While you keep it, none is paid for again.")
         if tuning.answer == "tuned":
             tuning.write_workflow(self._source, self._out) if self._source else tuning.write_variant(self._out)

@@ -1,13 +1,14 @@
 """`tune` through the simulator: what it finds, what it pays, and what it says."""
 
 import asyncio
+import re
 from dataclasses import replace
 from decimal import Decimal
 
 import pytest
 from tune_desk import LONG_PROMPT, cases, chain, models_of, needs_sonnet_to_solve, number_of, repeated, tier_of
 
-from tierroute import Case, InputError, Judge, atune, compare, tune
+from tierroute import Case, InputError, Judge, Prompt, Router, atune, compare, tune
 from tierroute.testing import Fault, Reply, Simulator
 
 QUICK = {"max_usd": 5, "margin": 0.2, "efforts": ["high"]}
@@ -107,7 +108,7 @@ def test_too_few_cases_are_foretold_and_confirm_nothing():
     router, _ = chain()
     lines = []
     tuning = tune(router, cases(24), on_status=lines.append, **QUICK | {"margin": 0.02})
-    assert "cannot show a tie to be within 2 points" in lines[0]
+    assert "16 held-out cases cannot show that it is within 2 points" in lines[0]
     assert (tuning.answer, tuning.verdict, tuning.choice) == ("too_few_cases", "inconclusive", tuning.original)
     assert tuning.cases_needed == 284
     assert "with a margin of 0.2." in tuning.reason
@@ -117,7 +118,28 @@ def test_a_handful_of_independent_cases_costs_nothing():
     router, simulator = chain()
     grouped = [replace(case, group=str(number % 5)) for number, case in enumerate(cases())]
     assert tune(router, grouped, **QUICK).answer == "too_few_cases"
+    assert tune(router, cases(10), max_usd=5, on_status=pytest.fail).answer == "too_few_cases"
     assert not simulator.requests
+
+
+def test_the_margin_that_it_suggests_allows_for_fewer_held_out_cases(tmp_path):
+    def respond(request):  # As often right as Opus, but on other cases.
+        return "no" if number_of(request) % 6 == (tier_of(request) == "haiku") else "ok"
+
+    router = Router(Prompt("solve", model="opus"), client=Simulator(respond=respond).async_client())
+    options = QUICK | {"models": ["haiku"], "record": tmp_path / "replies.jsonl"}
+    first = tune(router, cases(120), **options | {"margin": 0.05})
+    [margin] = re.findall(r"with a margin of (0.\d+)", first.reason)
+    second = tune(router, cases(120), **options | {"margin": float(margin)})
+    assert float(margin) > 0.01 - first.interval[0]
+    assert (first.answer, first.held_out_cases) == ("too_few_cases", 80)
+    assert (second.answer, second.held_out_cases) == ("tuned", 60)
+
+
+def test_a_long_round_shows_its_progress():
+    router, lines = Router(Prompt("solve"), client=Simulator(respond=lambda request: "ok").async_client()), []
+    tune(router, cases(90), on_status=lines.append, **QUICK | {"margin": 0.07, "models": ["haiku"]})
+    assert lines[-1].endswith("spent. 100 of this round's 120 trials are done")
 
 
 def test_labels_that_the_original_never_matches_stop_the_search():
@@ -148,6 +170,8 @@ def test_the_cap_holds_and_a_higher_one_goes_on(cap, tmp_path):
     stopped = tune(router, cases(), **options | {"max_usd": cap})
     assert simulator.bill == stopped.cost_usd <= Decimal(str(cap))
     assert (stopped.answer, stopped.complete) == ("cap_reached", False)
+    assert ("Tuning cost" in stopped.reason) == bool(simulator.bill)
+    assert re.search(r"try a cap of \$|can reserve up to \$", stopped.reason)
     tuning = tune(router, cases(), **options)
     assert models_of(tuning.choice) == PLANTED
     assert tuning.cost_usd == simulator.bill
@@ -169,6 +193,7 @@ def test_an_interrupted_search_resumes_and_a_finished_one_is_free(tuned, tmp_pat
     asyncio.run(interrupted())
     resumed, sent = tune(router, cases(), **options), len(simulator.requests)
     assert (resumed.choice, resumed.saved) == (tuned[0].choice, tuned[0].saved)
+    assert ("cost at most" in resumed.reason) == any("got no reply" in each for each in resumed.warnings)
     assert sent - len(tuned[2]) <= 8  # Those that were in flight.
     assert tune(router, cases()[::-1], **options).model_dump() == resumed.model_dump()
     assert len(simulator.requests) == sent
@@ -215,7 +240,13 @@ def test_the_most_accuracy_within_a_cost(original, options, solver, verdict):
     tuning = tune(chain(by_tier, model=original)[0], cases(80), max_usd=5, efforts=["high"], **options)
     assert (tuning.answer, tuning.verdict) == ("tuned", verdict)
     assert models_of(tuning.choice) == {"read": "haiku", "solve": solver}
+    assert f"points {'more' if verdict == 'better' else 'less'} accurate" in tuning.reason.split("\n")[0]
     assert tuning.comparison.designs[1].cost_per_case_usd <= options["max_cost"]
+
+
+def test_a_cost_that_no_design_fits_is_said_first():
+    tuning = tune(chain()[0], cases(12), max_usd=5, max_cost=1e-9)
+    assert tuning.reason.startswith("Keep what you have, or raise the limit")
 
 
 def test_the_least_cost_per_correct_case_says_what_it_loses():

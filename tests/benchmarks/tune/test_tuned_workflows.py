@@ -3,11 +3,29 @@
 import runpy
 import threading
 from collections import Counter
+from itertools import count
 
 import pytest
-from tune_desk import cases, models_of, number_of, tier_of
+from ruamel.yaml import YAML
+from tune_desk import LONG_PROMPT, cases, models_of, number_of, tier_of
 
-from tierroute import Case, DataPolicy, Each, Function, InputError, Prompt, Ref, Router, compare, tune
+from tierroute import (
+    Case,
+    DataPolicy,
+    Each,
+    Edge,
+    Function,
+    InputError,
+    Loop,
+    Prompt,
+    Ref,
+    Review,
+    Router,
+    compare,
+    tool,
+    tune,
+)
+from tierroute.benchmarks.calibrate.writing.files import as_yaml
 from tierroute.testing import Reply, Simulator, ToolUse
 
 QUICK = {"max_usd": 20, "margin": 0.15, "efforts": ["high"]}
@@ -147,6 +165,35 @@ def test_a_step_that_no_case_reaches_keeps_its_model():
     assert models_of(tune(router, cases(36), **QUICK).choice) == {"sonnet": "haiku", "opus": "opus"}
 
 
+def test_it_also_keeps_its_model_when_the_cap_stops_the_search():
+    simulator = Simulator(respond=lambda request: Reply("no" if "haiku" in request.model else "ok", output_tokens=200))
+    solve = Prompt("solve", model="opus", max_tokens=500, next=Edge("rescue", on="error"))
+    router = Router(solve, Prompt("rescue", model="opus"), client=simulator.async_client())
+    tuning = tune(router, cases(36), max_usd=0.26, margin=0.15)
+    assert (models_of(tuning.choice), tuning.complete) == ({"solve": "sonnet", "rescue": "opus"}, False)
+
+
+def test_the_reviewer_of_an_audit_keeps_its_model_unless_it_is_named():
+    def respond(request):
+        return {"verdict": "upheld", "feedback": "Right.", "replacement": None} if request.schema else "ok"
+
+    solve = Prompt("solve", model="sonnet", next=Edge("review", sample=0.5))
+    router = Router(solve, Review("review", model="opus"), client=Simulator(respond=respond).async_client())
+    tuning = tune(router, cases(36), **QUICK)
+    assert models_of(tuning.choice) == {"solve": "haiku"}
+    assert "keep their models unless named: review" in " ".join(tuning.warnings)
+    assert models_of(tune(router, cases(36), steps=["review"], **QUICK).choice) == {"review": "haiku"}
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Solve: é.\n\n  # Be brief. \n", "a\nb", "a\n\n\n", " a\nb", "a\r\nb", "a\n\u2028b"]
+)
+def test_a_prompt_is_written_exactly_and_in_its_lines_if_it_can_be(prompt):
+    text = as_yaml({"steps": [{"name": "solve", "prompt": prompt}]})
+    assert YAML().load(text)["steps"][0]["prompt"] == prompt
+    assert ("prompt: |" in text) == (prompt[0] != " " and not {*prompt} & {"\r", "\u2028"})
+
+
 def test_a_model_that_the_data_policy_bars_is_never_called():
     simulator = Simulator(respond=lambda request: "ok")
     policy = DataPolicy(models=["sonnet", "opus"])
@@ -170,3 +217,20 @@ def test_a_file_that_has_changed_is_not_written_and_nobodys_work_is_overwritten(
     with pytest.raises(InputError, match="it has changed since"):
         tuning.write_workflow(source, tmp_path / "other.yaml")
     assert [*tmp_path.glob("*.yaml")] == [source]
+
+
+def test_a_loop_goes_on_from_its_recorded_turns_when_its_case_has_changed_sides(tmp_path):
+    """A recorded turn's thinking is signed against the system prompt that it was sent with."""
+    calls = count()
+
+    @tool(writes=False)
+    def clock() -> int:
+        """Tell the time."""
+        return next(calls)
+
+    simulator = Simulator(respond=lambda request: "ok" if request.tool_results else ToolUse("clock"))
+    router = Router(Loop("solve", model="sonnet", prompt=LONG_PROMPT, tools=[clock]), client=simulator.async_client())
+    options = QUICK | {"models": ["haiku"], "record": tmp_path / "replies.jsonl"}
+    tunings = [tune(router, cases(36), **options | {"margin": margin}) for margin in (0.15, 0.35)]
+    assert not simulator.rejected
+    assert [each.answer for each in tunings] == ["tuned", "tuned"]
