@@ -22,8 +22,8 @@ from tierroute.benchmarks.tune.designs.options import space_of
 from tierroute.benchmarks.tune.search.finding import find
 from tierroute.benchmarks.tune.search.goals import GoalName, goal_named
 from tierroute.benchmarks.tune.search.split import split
-from tierroute.benchmarks.tune.trials.bench import TrialBench
 from tierroute.benchmarks.tune.trials.design import ALL_DESIGNS, Shared
+from tierroute.benchmarks.tune.trials.evaluator import TrialEvaluator
 from tierroute.benchmarks.tune.trials.sharing import InFlight, SharedSpending
 from tierroute.benchmarks.tune.tuning import Tuning, tuning_of
 from tierroute.benchmarks.tune.words import Words, too_few_for_a_tie
@@ -157,7 +157,7 @@ async def atune(
         if waves:
             await waves.collect_earlier()
         spending.count_earlier_passes()
-        bench = TrialBench(
+        evaluator = TrialEvaluator(
             router=router,
             space=space,
             scored=scored,
@@ -168,7 +168,9 @@ async def atune(
             on_status=say,
         )
         goal, cap = goal_named(given.goal_name, max_cost), float(given.max_usd)
-        finding = await find(space, bench, parts, goal, margin=given.margin, max_usd=cap, in_batches=given.batch_api)
+        finding = await find(
+            space, evaluator, parts, goal, margin=given.margin, max_usd=cap, in_batches=given.batch_api
+        )
         words = Words(
             finding=finding,
             space=space,
@@ -180,10 +182,10 @@ async def atune(
             cost_usd=spending.spent_usd,
             has_unanswered_calls=bool(spending.unanswered_usd),
             worst_case_usd=original.most_usd(scored.cases),
-            is_simulated=bench.is_simulated,
-            first_trial=bench.first_trial,
+            is_simulated=evaluator.is_simulated,
+            first_trial=evaluator.first_trial,
         )
-        return tuning_of(words, bench)
+        return tuning_of(words, evaluator)
 
 
 def _router(workflow: Router[Any] | FilePath) -> Router[Any]:

@@ -16,9 +16,9 @@ from tierroute.benchmarks.tune.designs.options import audit_reviews, untuned
 from tierroute.benchmarks.tune.designs.replacing import Heading
 from tierroute.benchmarks.tune.designs.routers import Built, build
 from tierroute.benchmarks.tune.report import StepChoice, TuningReport, UpgradeChoice
-from tierroute.benchmarks.tune.search.bench import ORIGINAL, TUNED
+from tierroute.benchmarks.tune.search.evaluator import ORIGINAL, TUNED
 from tierroute.benchmarks.tune.search.space import Design, Space
-from tierroute.benchmarks.tune.trials.bench import TrialBench
+from tierroute.benchmarks.tune.trials.evaluator import TrialEvaluator
 from tierroute.benchmarks.tune.words import Words
 from tierroute.router.router import Router
 from tierroute.schemas.errors import InputError
@@ -70,14 +70,18 @@ class Tuning(TuningReport):
         return Heading([*self.reason.splitlines(), *self.warnings], self.simulated)
 
 
-def tuning_of(words: Words, bench: TrialBench) -> Tuning:
+def tuning_of(words: Words, evaluator: TrialEvaluator) -> Tuning:
     finding, space, reason = words.finding, words.space, words.reason()
     is_tuned, comparison = finding.answer == "tuned", finding.comparison
     found = comparison.comparisons[0] if comparison and comparison.comparisons else None
-    chosen = build(bench.router, space, finding.finalist if is_tuned else space.original)
-    warnings = [*bench.warnings(), *_notes(bench.router, space, chosen), *(comparison.warnings if comparison else ())]
-    original = _choices(space.original, comparison, bench)
-    finalist = _choices(finding.finalist, comparison, bench) if found else None
+    chosen = build(evaluator.router, space, finding.finalist if is_tuned else space.original)
+    warnings = [
+        *evaluator.warnings(),
+        *_notes(evaluator.router, space, chosen),
+        *(comparison.warnings if comparison else ()),
+    ]
+    original = _choices(space.original, comparison, evaluator)
+    finalist = _choices(finding.finalist, comparison, evaluator) if found else None
     if comparison:
         recommendation = Recommendation(design={"tuned": TUNED, "keep": ORIGINAL}.get(finding.answer), reason=reason)
         said = {"recommendation": recommendation, "headline": reason.replace("\n", " "), "warnings": warnings}
@@ -104,12 +108,12 @@ def tuning_of(words: Words, bench: TrialBench) -> Tuning:
         warnings=warnings,
         comparison=comparison,
     )
-    tuning._original, tuning._chosen = bench.router, chosen
+    tuning._original, tuning._chosen = evaluator.router, chosen
     return tuning
 
 
-def _choices(design: Design, comparison: Comparison | None, bench: TrialBench) -> dict[str, StepChoice]:
-    costs = bench.usd_by_step(design, comparison) if comparison else {}
+def _choices(design: Design, comparison: Comparison | None, evaluator: TrialEvaluator) -> dict[str, StepChoice]:
+    costs = evaluator.usd_by_step(design, comparison) if comparison else {}
     return {
         step: StepChoice(
             model=each.model,
@@ -119,7 +123,7 @@ def _choices(design: Design, comparison: Comparison | None, bench: TrialBench) -
             upgrade=UpgradeChoice(model=each.upgrade, on=list(each.upgrade_on)) if each.upgrade else None,
             cost_per_case_usd=costs.get(step),
         )
-        for step, each in zip(bench.space.steps, design, strict=True)
+        for step, each in zip(evaluator.space.steps, design, strict=True)
     }
 
 

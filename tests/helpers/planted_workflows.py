@@ -17,7 +17,7 @@ from tierroute import Case, Prompt, Router
 from tierroute.benchmarks.compare.conclusion import conclude
 from tierroute.benchmarks.compare.results.trial import Trial
 from tierroute.benchmarks.compare.trials.designs import SavedDesign
-from tierroute.benchmarks.tune.search.bench import ORIGINAL, TUNED, CapReached, Outcome
+from tierroute.benchmarks.tune.search.evaluator import ORIGINAL, TUNED, CapReached, Outcome
 from tierroute.benchmarks.tune.search.space import Setting, Space
 from tierroute.testing import Reply, Simulator
 
@@ -167,7 +167,7 @@ class Planted:
         return Reply(text, usage={"input_tokens": INPUT_TOKENS, "output_tokens": int(tokens[case])})
 
 
-class PlantedBench:
+class PlantedEvaluator:
     """Runs a planted workflow as arithmetic, and pays for each distinct request once."""
 
     scoring_usd = 0.0

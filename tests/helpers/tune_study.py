@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from planted_workflows import Planted, PlantedBench, Shape, cases_of
+from planted_workflows import Planted, PlantedEvaluator, Shape, cases_of
 
 from tierroute.benchmarks.tune.search.finding import find
 from tierroute.benchmarks.tune.search.goals import goal_named
@@ -48,20 +48,20 @@ def _split(cases, margin):
 
 
 def searched(planted, *, goal="cost", max_cost=None, max_usd=1e6, in_batches=False):
-    bench, cases = PlantedBench(planted, max_usd), _split(len(planted.cases), planted.margin)
+    evaluator, cases = PlantedEvaluator(planted, max_usd), _split(len(planted.cases), planted.margin)
     options = {"margin": planted.margin, "max_usd": max_usd, "in_batches": in_batches}
-    return asyncio.run(find(planted.space, bench, cases, goal_named(goal, max_cost), **options)), bench
+    return asyncio.run(find(planted.space, evaluator, cases, goal_named(goal, max_cost), **options)), evaluator
 
 
 def draw(planted, **options):
-    finding, bench = searched(planted, **options)
+    finding, evaluator = searched(planted, **options)
     accuracies, costs = planted.grid()
     before, usd_before = planted.truth(planted.space.original)
     after, usd = planted.truth(finding.finalist if finding.answer == "tuned" else planted.space.original)
     is_past_margin, best = after < before - planted.margin, costs[accuracies >= before - planted.margin].min()
-    at_high_effort, spent = costs[(slice(2, None, 3),) * planted.size], bench.spent_usd / len(planted.cases)
+    at_high_effort, spent = costs[(slice(2, None, 3),) * planted.size], evaluator.spent_usd / len(planted.cases)
     shares = (spent / each for each in (costs.sum(), at_high_effort.sum(), usd_before))
-    return Draw(usd <= 1.1 * best and not is_past_margin, is_past_margin, *shares, bench.rounds)
+    return Draw(usd <= 1.1 * best and not is_past_margin, is_past_margin, *shares, evaluator.rounds)
 
 
 def draws(shape, seeds, cases, margin):

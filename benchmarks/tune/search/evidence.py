@@ -6,7 +6,7 @@ from contextlib import suppress
 from statistics import fmean
 from typing import NamedTuple
 
-from tierroute.benchmarks.tune.search.bench import Bench, CapReached, Outcome
+from tierroute.benchmarks.tune.search.evaluator import CapReached, Evaluator, Outcome
 from tierroute.benchmarks.tune.search.space import Design, Setting, Space
 from tierroute.benchmarks.tune.search.split import Split
 
@@ -56,19 +56,21 @@ class Paired:
 class Evidence:
     """Runs designs on more and more of the search's cases, and keeps enough of the cap back for the confirmation."""
 
-    def __init__(self, space: Space, bench: Bench, cases: Split, *, margin: float, max_usd: float, in_batches: bool):
+    def __init__(
+        self, space: Space, evaluator: Evaluator, cases: Split, *, margin: float, max_usd: float, in_batches: bool
+    ):
         self.space, self.margin = space, margin
         self.best = space.original
         self.outcomes: dict[Design, list[Outcome]] = {}
         self.cases, self.held_out = cases.search, len(cases.held_out)
-        self._bench, self._max_usd, self._in_batches = bench, max_usd, in_batches
+        self._evaluator, self._max_usd, self._in_batches = evaluator, max_usd, in_batches
         self._must_pass = [index for index, case in enumerate(self.cases) if case.must_pass]
         self._by_setting: list[dict[Setting, Design]] = [{} for _ in space.steps]
 
     async def begin(self) -> None:
         """The original's first cases say how many the cap can pay for."""
         await self.extend([self.space.original], _FIRST_CASES)
-        if usd := self.usd(self.space.original) + self._bench.scoring_usd:
+        if usd := self.usd(self.space.original) + self._evaluator.scoring_usd:
             self.held_out = min(self.held_out, math.ceil(_MOST_KEPT_BACK * self._max_usd / usd))
             affordable = math.floor((self._max_usd - self._kept_back) / (_FULL_RUNS * usd))
             self.cases = self.cases[: max(affordable, 4 * _FIRST_CASES, len(self._must_pass))]
@@ -88,7 +90,7 @@ class Evidence:
         behind = [each for each in dict.fromkeys(designs) if len(self.outcomes.get(each, ())) < size]
         for start in sorted({len(self.outcomes.get(each, ())) for each in behind}):
             group = [each for each in behind if len(self.outcomes.get(each, ())) == start]
-            found = await self._bench.run(group, self.cases[start:size], keep_usd=self._kept_back)
+            found = await self._evaluator.run(group, self.cases[start:size], keep_usd=self._kept_back)
             for design, outcomes in zip(group, found, strict=True):
                 self._add(design, outcomes)
 
@@ -162,7 +164,7 @@ class Evidence:
     def _kept_back(self) -> float:
         if self.best not in self.outcomes:
             return 0
-        usd = self.usd(self.space.original) + self.usd(self.best) + 2 * self._bench.scoring_usd
+        usd = self.usd(self.space.original) + self.usd(self.best) + 2 * self._evaluator.scoring_usd
         return min(1.2 * usd * self.held_out, _MOST_KEPT_BACK * self._max_usd)
 
     def _add(self, design: Design, outcomes: Sequence[Outcome]) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tierroute.benchmarks.compare.comparison import Comparison
 from tierroute.benchmarks.compare.results.recommendation import MIN_SCORED
-from tierroute.benchmarks.tune.search.bench import Bench, CapReached
+from tierroute.benchmarks.tune.search.evaluator import CapReached, Evaluator
 from tierroute.benchmarks.tune.search.evidence import Evidence
 from tierroute.benchmarks.tune.search.goals import Goal
 from tierroute.benchmarks.tune.search.space import Design, Space
@@ -42,12 +42,19 @@ class Finding:
 
 
 async def find(
-    space: Space, bench: Bench, cases: Split, goal: Goal, *, margin: float, max_usd: float, in_batches: bool = False
+    space: Space,
+    evaluator: Evaluator,
+    cases: Split,
+    goal: Goal,
+    *,
+    margin: float,
+    max_usd: float,
+    in_batches: bool = False,
 ) -> Finding:
     finding = Finding("too_few_cases", space.original)
     if cases.is_too_small:
         return finding
-    evidence = Evidence(space, bench, cases, margin=margin, max_usd=max_usd, in_batches=in_batches)
+    evidence = Evidence(space, evaluator, cases, margin=margin, max_usd=max_usd, in_batches=in_batches)
     try:
         await evidence.begin()
         if not goal.can_start(first := evidence.outcomes[space.original]):
@@ -57,20 +64,23 @@ async def find(
         finding.is_cut_short = True
     await evidence.restore_unreached_steps()
     if evidence.best != space.original:
-        await _test_winner(finding, evidence, bench, cases, goal)
+        await _test_winner(finding, evidence, evaluator, cases, goal)
     elif finding.is_cut_short:
         finding.answer = "cap_reached"
     else:  # For the original's figures, which so few cases give well enough.
-        finding.answer, finding.comparison = "keep", await bench.compare(space.original, cases.held_out[:_FOR_FIGURES])
+        finding.answer, finding.comparison = (
+            "keep",
+            await evaluator.compare(space.original, cases.held_out[:_FOR_FIGURES]),
+        )
     finding.tried, finding.searched = [*evidence.outcomes], max(map(len, evidence.outcomes.values()), default=0)
-    finding.original_usd = evidence.usd(space.original) + bench.scoring_usd if evidence.outcomes else None
+    finding.original_usd = evidence.usd(space.original) + evaluator.scoring_usd if evidence.outcomes else None
     return finding
 
 
-async def _test_winner(finding: Finding, evidence: Evidence, bench: Bench, cases: Split, goal: Goal) -> None:
+async def _test_winner(finding: Finding, evidence: Evidence, evaluator: Evaluator, cases: Split, goal: Goal) -> None:
     """A test passes a design that is past the margin one time in 40 at most, so two stay within one in 20."""
     finding.finalist = evidence.best
-    finding.comparison, finding.answer = await _confirmed(evidence.best, evidence, bench, cases, goal)
+    finding.comparison, finding.answer = await _confirmed(evidence.best, evidence, evaluator, cases, goal)
     if finding.answer not in ("keep", "too_few_cases") or finding.is_cut_short:
         return
     try:
@@ -79,17 +89,17 @@ async def _test_winner(finding: Finding, evidence: Evidence, bench: Bench, cases
         finding.is_cut_short = True
     await evidence.restore_unreached_steps()
     if evidence.best not in (finding.finalist, evidence.space.original):
-        comparison, answer = await _confirmed(evidence.best, evidence, bench, cases, goal)
+        comparison, answer = await _confirmed(evidence.best, evidence, evaluator, cases, goal)
         if answer == "tuned" or (answer, finding.answer) == ("too_few_cases", "keep"):
             finding.rejected, finding.finalist = finding.finalist, evidence.best
             finding.comparison, finding.answer = comparison, answer
 
 
 async def _confirmed(
-    design: Design, evidence: Evidence, bench: Bench, cases: Split, goal: Goal
+    design: Design, evidence: Evidence, evaluator: Evaluator, cases: Split, goal: Goal
 ) -> tuple[Comparison, Answer]:
     wanted = cases.held_out[: max(_cases_wanted(design, evidence), sum(case.must_pass for case in cases.held_out))]
-    comparison = await bench.compare(design, wanted)
+    comparison = await evaluator.compare(design, wanted)
     is_capped = comparison.cases < len(wanted) or not comparison.complete
     if not comparison.comparisons[0].cases or any(case.must_pass for case in wanted[comparison.cases :]):
         return comparison, "cap_reached" if is_capped else "not_scored"

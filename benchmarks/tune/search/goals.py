@@ -11,8 +11,8 @@ from typing import Literal
 from tierroute.benchmarks.compare.comparison import Comparison
 from tierroute.benchmarks.compare.results.figures import unit_of
 from tierroute.benchmarks.statistics.score_interval import critical_value
-from tierroute.benchmarks.tune.search.bench import ORIGINAL, TUNED, Outcome
 from tierroute.benchmarks.tune.search.climbing import Climb
+from tierroute.benchmarks.tune.search.evaluator import ORIGINAL, TUNED, Outcome
 from tierroute.benchmarks.tune.search.evidence import Evidence, Mean
 from tierroute.benchmarks.tune.search.least_cost import LeastCost
 from tierroute.benchmarks.tune.search.races import MarginRace, costs_less_per_correct, is_more_accurate

@@ -24,10 +24,10 @@ def test_batches_take_far_fewer_rounds():
 @pytest.mark.parametrize("seed", [500, 501])
 def test_the_simulator_and_the_arithmetic_agree(seed):
     planted = Planted(Shape((3,), either=1, free_text=seed % 2 == 1), seed, cases=48, margin=0.2)
-    finding, bench = searched(planted)
+    finding, evaluator = searched(planted)
     router, simulator = planted.simulated()
     tuning = tune(router, planted.cases, max_usd=1e6, margin=planted.margin)
     assert (tuning.answer, tuning.designs_tried) == (finding.answer, len(finding.tried))
     assert [str(each) for each in tuning.finalist.values()] == [str(each) for each in finding.finalist]
     assert tuning.interval == finding.comparison.comparisons[0].interval
-    assert float(simulator.bill) == pytest.approx(bench.spent_usd)
+    assert float(simulator.bill) == pytest.approx(evaluator.spent_usd)

@@ -1,4 +1,4 @@
-"""The bench that runs a search's designs for real: each round is the trials of a small comparison."""
+"""Runs a search's designs for real: each round is the trials of a small comparison."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from tierroute.benchmarks.compare.scored_cases import ScoredCases
 from tierroute.benchmarks.compare.trials.runner import Runner
 from tierroute.benchmarks.pages.formatting import usd
 from tierroute.benchmarks.tune.designs.routers import build
-from tierroute.benchmarks.tune.search.bench import ORIGINAL, TUNED, CapReached, Outcome
+from tierroute.benchmarks.tune.search.evaluator import ORIGINAL, TUNED, CapReached, Outcome
 from tierroute.benchmarks.tune.search.space import Design, Space
 from tierroute.benchmarks.tune.trials.charges import Charge, SharedPrompts, charge_for_cache
 from tierroute.benchmarks.tune.trials.design import Shared, SharingDesign
@@ -29,7 +29,7 @@ _TRIALS_PER_LINE = 100
 
 
 @dataclass(kw_only=True)
-class TrialBench:
+class TrialEvaluator:
     """`on_status` is given a line for people whenever a design is first run, and within a long round."""
 
     router: Router[Any]

@@ -29,7 +29,7 @@ class CapReached(Exception):
     """What is left of the cap, less what is kept back, does not pay for a run."""
 
 
-class Bench(Protocol):
+class Evaluator(Protocol):
     """Runs designs under one cap, and pays for each request once."""
 
     @property
