@@ -124,7 +124,7 @@ def test_a_handful_of_independent_cases_costs_nothing():
 
 def test_the_margin_that_it_suggests_allows_for_fewer_held_out_cases(tmp_path):
     def respond(request):  # As often right as Opus, but on other cases.
-        return "no" if number_of(request) % 6 == (tier_of(request) == "haiku") else "ok"
+        return "no" if number_of(request) % 7 == (tier_of(request) == "haiku") else "ok"
 
     router = Router(Prompt("solve", model="opus"), client=Simulator(respond=respond).async_client())
     options = QUICK | {"models": ["haiku"], "record": tmp_path / "replies.jsonl"}
