@@ -331,6 +331,7 @@ from tierroute import HookOutput, tool
 
 @tool(writes=True)
 def pay(amount: int, deps: list) -> str:
+    'Pay an amount.'
     deps.append(amount)
     return "paid"
 
