@@ -19,7 +19,7 @@ from tierroute.benchmarks.learn.features import MAX_TERMS
 from tierroute.benchmarks.learn.fit import CANDIDATES, Fit, labels_of, shared_features
 from tierroute.router.workflow.learned_file import LearnedModel
 from tierroute.schemas.errors import InputError
-from tierroute.steps.kinds.embeddings import SIGNALS, Embeddings, Encoder, kernel, signals
+from tierroute.steps.kinds.embeddings import SIGNALS, Embeddings, Encoder, centred, kernel, signals
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -34,8 +34,7 @@ _PENALTY = 0.15
 _EMBEDDING_SHARE = 0.75
 _TERM_SHARE = 0.25 / 3
 """Each of the three kinds of term has a length of 1."""
-_MEAN_EXPONENT = 1.4
-"""It sets `gamma`, since some embedding models put all texts much closer together than others do."""
+_GAMMA = 1.4
 _JITTER = 0.01
 """Keeps the weights of near copies small enough for half precision."""
 _BLOCK = 1_000
@@ -77,10 +76,11 @@ def fit_with_embeddings(examples: Sequence[Example], encoder: Encoder) -> Fit:
     kept, others = _kept_and_others(examples, min(MAX_KEPT, _MAX_NUMBERS * 3 // 5 // per_message))
     max_terms = min(MAX_TERMS, (_MAX_NUMBERS - len(kept) * per_message) // len(labels))
     features = shared_features([each.text for each in kept], max_terms)
+    centre = _halved(np.mean([encoder.embed(each.text) for each in kept], axis=0, dtype=float))
 
     def rows_of(some: Sequence[Example]) -> _Rows:
         return _Rows(
-            _halved(np.array([encoder.embed(each.text) for each in some])),
+            _halved(centred(np.array([encoder.embed(each.text) for each in some]), centre)),
             features.transform(each.text for each in some).astype(np.float32),
             np.array([numbers[each.label] for each in some]),
         )
@@ -100,10 +100,11 @@ def fit_with_embeddings(examples: Sequence[Example], encoder: Encoder) -> Fit:
         candidates=CANDIDATES,
         embeddings=Embeddings(
             encoder=encoder,
+            centre=centre,
             vectors=basis.rows.vectors,
             vector_labels=basis.rows.labels,
             weights=_halved(_EMBEDDING_SHARE * weights),
-            gamma=basis.gamma,
+            gamma=_GAMMA,
             signal_weights=signal_weights,
             label_offsets=label_offsets,
         ),
@@ -117,8 +118,6 @@ class _Basis:
 
     def __init__(self, rows: _Rows, labels: int) -> None:
         self.rows, self._one_hot, self._by_term = rows, np.eye(labels, dtype=np.float32), rows.terms.T.tocsr()
-        mean_cosine = float(np.square(rows.vectors.mean(axis=0)).sum())
-        self.gamma = round(_MEAN_EXPONENT / max(1 - mean_cosine, 0.02), 3)
 
     def exact_fit(self, groups: Sequence[list[int]]) -> tuple[Floats, Floats]:
         """The weights, and each message's outputs had its group been left out, which the inverse gives for free."""
@@ -151,7 +150,7 @@ class _Basis:
         vectors, group_of = self.rows.vectors, {at: group for group in groups for at in group}
         best, found = np.empty(len(vectors), np.intp), np.empty((len(vectors), SIGNALS))
         for start in range(0, len(vectors), _BLOCK):
-            for at, near in enumerate(kernel(vectors[start : start + _BLOCK] @ vectors.T, self.gamma), start):
+            for at, near in enumerate(kernel(vectors[start : start + _BLOCK] @ vectors.T, _GAMMA), start):
                 near[group_of[at]] = 0
                 best[at], found[at] = signals(left_out[at], near, self.rows.labels)
         return best, found
@@ -164,7 +163,7 @@ class _Basis:
         return matrix
 
     def _kernel(self, rows: _Rows) -> Floats:
-        near = kernel(rows.vectors @ self.rows.vectors.T, self.gamma)
+        near = kernel(rows.vectors @ self.rows.vectors.T, _GAMMA)
         return np.asarray(_EMBEDDING_SHARE * near + _TERM_SHARE * (rows.terms @ self._by_term).toarray())
 
 

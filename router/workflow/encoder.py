@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tierroute.router.readers.files import read_bytes
 from tierroute.schemas.errors import InputError, TierrouteError
+from tierroute.steps.kinds.embeddings import pooled
 from tierroute.steps.kinds.text_features import ends_of
 
 if TYPE_CHECKING:
@@ -106,10 +107,9 @@ class OnnxEncoder:
             output = np.asarray(self._session.run(None, inputs)[0][0], np.float32)
         except Exception as error:
             raise self._unusable(error) from None
-        vector = output.mean(axis=0) if output.ndim == 2 else output
-        if vector.ndim != 1 or not np.isfinite(vector).all():
+        if output.ndim not in (1, 2) or not output.size or not np.isfinite(output).all():
             raise self._unusable("its first output is not a finite vector for the text, or for each token")
-        return np.asarray(vector / (np.linalg.norm(vector) or 1), np.float32)
+        return pooled(np.atleast_2d(output))
 
     def _unusable(self, problem: object) -> InputError:
         cause = f"it takes the unknown input {problem}" if isinstance(problem, KeyError) else str(problem)

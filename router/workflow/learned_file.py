@@ -31,7 +31,7 @@ _PRECISIONS = ("<f2", "<f4", "<f8")
 
 
 class _EmbeddingsPart(BaseModel):
-    """The fields of `Embeddings`. The two arrays are in half precision."""
+    """The fields of `Embeddings`. The three arrays are in half precision."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -40,6 +40,7 @@ class _EmbeddingsPart(BaseModel):
     signal_weights: Annotated[list[float], Field(min_length=SIGNALS, max_length=SIGNALS)]
     label_offsets: list[float]
     vector_labels: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+    centre: str
     vectors: str
     weights: str
 
@@ -182,6 +183,7 @@ def _part_of(embeddings: Embeddings, path: Path) -> _EmbeddingsPart:
         signal_weights=list(embeddings.signal_weights),
         label_offsets=list(embeddings.label_offsets),
         vector_labels=embeddings.vector_labels.tolist(),
+        centre=_text_of(embeddings.centre, "<f2"),
         vectors=_text_of(embeddings.vectors, "<f2"),
         weights=_text_of(embeddings.weights, "<f2"),
     )
@@ -201,6 +203,7 @@ def _embeddings_of(part: _EmbeddingsPart, encoder: OnnxEncoder, labels: int) -> 
         raise ValueError("the sizes of its parts do not agree")
     return Embeddings(
         encoder=encoder,
+        centre=_array_of(part.centre, "<f2"),
         vectors=_array_of(part.vectors, "<f2").reshape(len(part.vector_labels), -1),
         vector_labels=np.array(part.vector_labels),
         weights=_array_of(part.weights, "<f2").reshape(len(part.vector_labels), labels),

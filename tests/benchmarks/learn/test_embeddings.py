@@ -12,6 +12,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -20,6 +21,7 @@ from tiny_encoder import write_encoder
 from tierroute import Edge, Function, InputError, Learned, LearnedModel, Router, TierrouteError, WorkflowError, learn
 from tierroute.benchmarks.learn import kernel_fit
 from tierroute.cli import main
+from tierroute.steps.kinds.embeddings import pooled
 
 LABELS = ("delivery", "login", "refund")
 _letters = random.Random(0)
@@ -62,11 +64,17 @@ def folder(tmp_path, monkeypatch):
     encoder()
 
 
-@pytest.mark.parametrize("pooled", [False, True], ids=["a vector for each token", "one vector"])
-def test_it_answers_wordings_that_it_never_saw(pooled):
-    result = trained(embeddings=encoder("other", graph="onnx/model_quantized.onnx", pooled=pooled))
+@pytest.mark.parametrize("is_pooled", [False, True], ids=["a vector for each token", "one vector"])
+def test_it_answers_wordings_that_it_never_saw(is_pooled):
+    result = trained(embeddings=encoder("other", graph="onnx/model_quantized.onnx", pooled=is_pooled))
     assert (result.status, result.coverage > 0.75, result.error < 0.05) == ("ok", True, True)
     assert trained(embeddings=False).coverage < 0.3
+
+
+def test_an_embedding_tells_apart_texts_whose_tokens_have_the_same_mean():
+    one, other = (pooled(np.array([[1, 1, x], [1, 1, -x]], np.float32)) for x in (0, 2))
+    assert one[:3] == pytest.approx(other[:3])
+    assert one @ other < 0.95
 
 
 def test_the_reported_figures_are_those_of_the_saved_model():
@@ -145,6 +153,7 @@ def test_another_embedding_model_is_refused_when_the_router_is_built(change, pro
     ("change", "problem"),
     [
         ({"gamma": 9}, "does not match its digest"),
+        ({"centre": "AAA="}, "does not match its digest"),
         ({"vectors": "AAAA"}, "is damaged"),
         ({"label_offsets": [0]}, "sizes of its parts"),
         ({"vector_labels": []}, "is damaged .embeddings.vector_labels"),
