@@ -14,6 +14,7 @@ import argparse
 import json
 import random
 import resource
+import tempfile
 import time
 from itertools import cycle
 from pathlib import Path
@@ -89,6 +90,10 @@ def scale(train: Rows, _: Rows, labels: int, draws: int) -> None:
     print(f"{labels:,} messages, fitted on {result.fitted_on:,}: {summary(result)}, of those held back")
     print(f"processor time, without embedding: {time.process_time() - started:.0f} s")
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB")
+    if result.model:
+        with tempfile.TemporaryDirectory() as folder:
+            result.model.save(file := Path(folder) / "model.json")
+            print(f"file: {file.stat().st_size / 1e6:.0f} MB")
 
 
 STUDIES = {"few": (few, 4_000), "remedies": (remedies, 1_000), "unknown": (unknown, 7_000), "scale": (scale, 100_000)}

@@ -25,7 +25,7 @@ _COLUMNS = {
 
 
 @click.command()
-@click.argument("train", type=click.Path(path_type=Path))
+@click.argument("train", type=click.Path(path_type=Path), required=False, metavar="TRAIN")
 @click.option("--test", type=click.Path(path_type=Path), metavar="FILE", help="Labelled messages only to measure on.")
 @click.option(
     "--max-error",
@@ -45,7 +45,7 @@ _COLUMNS = {
 @column_options(_COLUMNS)
 @json_option
 def learn(
-    train: Path,
+    train: Path | None,
     test: Path | None,
     max_error: float,
     out: Path,
@@ -58,6 +58,10 @@ def learn(
     TRAIN is a CSV, TSV, xlsx or JSON Lines file of labelled messages. Rows whose `split` is `test` are never trained
     on. If the limit cannot be guaranteed, or the test breaks it, no model is written and the exit code is 1.
     """
+    if train is None:
+        is_swallowed = embeddings not in (None, DEFAULT)
+        hint = f" --embeddings took {embeddings!r} as its model, so put the file first." if is_swallowed else ""
+        raise click.UsageError(f"Missing argument 'TRAIN'.{hint}")
     checked_limit("--max-error", max_error)
     require_apart("--out", out, [("the training data", train), *([("the test data", test)] if test else [])])
     if not out.parent.is_dir():

@@ -229,3 +229,9 @@ def test_it_promises_nothing_for_labels_that_the_text_does_not_explain():
     result = learn([row | {"label": chance.choice("abcde")} for row in messages(400)], max_error=0.05)
     assert (result.remedy.max_error, result.remedy.messages) == (None, None)
     assert "No looser limit" in result.reason
+
+
+def test_a_file_that_follows_the_embeddings_flag_is_not_just_reported_missing():
+    done = CliRunner().invoke(main, ["learn", "--embeddings", "train.csv", "--max-error", "0.02", "--out", "m.json"])
+    assert done.exit_code == 2
+    assert "--embeddings took 'train.csv' as its model" in done.stderr
