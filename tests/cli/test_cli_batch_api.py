@@ -113,7 +113,7 @@ def test_each_check_of_the_probe_fails_on_a_server_that_breaks_its_rule(monkeypa
     monkeypatch.setattr(
         service,
         "final_error",
-        lambda message, _=0: service.error_response(500, service.error_body("api_error", message), {}),
+        lambda message, *_: service.error_response(500, service.error_body("api_error", message), {}),
     )
     monkeypatch.setattr(batches.Batches, "_end", forgetful)
     assert set(probed(Simulator(respond=stand_in, batch_seconds=0.5)).values()) == {"fail"}
