@@ -16,7 +16,8 @@ MENTIONED = sorted({" ".join(span.split()) for page in PAGES for span in code_sp
 
 def test_ci_runs_every_command_that_needs_a_checkout():
     lines = (ROOT / ".ci" / "run").read_text(encoding="utf-8").splitlines()
-    assert {*CI_RUNS_ITSELF, ".venv/bin/python tests/helpers/doc_checkout.py"} <= set(lines)
+    commands = {line.partition(" >")[0] for line in lines}
+    assert {*CI_RUNS_ITSELF, ".venv/bin/python tests/helpers/doc_checkout.py"} <= commands
     assert set(checkout_commands()) <= {*doc_checkout.steps(), *CI_RUNS_ITSELF}
 
 
