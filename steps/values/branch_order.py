@@ -23,6 +23,8 @@ def are_side_by_side(one: Place, other: Place) -> bool:
 class BranchOrder(list[T]):
     """A list that is sorted by the places of its items. It is changed only through `add`."""
 
+    __slots__ = ("_places",)  # Every open run has several, and a dict for each would add up.
+
     def __init__(self) -> None:
         self._places: list[Place] = []
 
