@@ -30,8 +30,9 @@ def test_a_command_that_fails_there_fails_ci(tmp_path):
 def test_the_command_and_its_flags_exist(line):
     command, words = main, words_of(line)[1:]
     while isinstance(command, click.Group) and words and words[0].isalpha():
-        _, command, words = command.resolve_command(click.Context(command), words)
-    flags = {flag for parameter in command.get_params(click.Context(command)) for flag in parameter.opts}
+        _, command, words = command.resolve_command(click.Context(command, **command.context_settings), words)
+    context = click.Context(command, **command.context_settings)  # click keeps the help option that it first makes.
+    flags = {flag for parameter in command.get_params(context) for flag in parameter.opts}
     assert {word for word in words if word.startswith("--")} <= flags
 
 
