@@ -1,5 +1,6 @@
 """The three ways in which a visit to a step ends: with an output, with a failure, or waiting for a person."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -94,6 +95,16 @@ class Pause(Exception):
     def __init__(self, pending: list[Pending]) -> None:
         super().__init__()
         self.pending = pending
+
+
+def is_doubt(why: BaseException) -> bool:
+    """Whether it is a pause for a write whose outcome nobody knows."""
+    return isinstance(why, Pause) and any(item.kind == "in_doubt" for item in why.pending)
+
+
+def joined_pause(stops: Iterable[BaseException]) -> Pause:
+    """One that waits for all that the pauses among these wait for, each item once."""
+    return Pause(list({item.id: item for why in stops if isinstance(why, Pause) for item in why.pending}.values()))
 
 
 class Halt(Exception):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tierroute.router.run.stop_signal import Stopped, StopSignal
 from tierroute.router.threads import uninterrupted
-from tierroute.steps.outcomes import Pause, StepFailed
+from tierroute.steps.outcomes import Pause, StepFailed, is_doubt, joined_pause
 
 
 class Seat(NamedTuple):
@@ -46,14 +46,14 @@ def gravest(raised: Sequence[Exception]) -> Exception:
     """What the group ends with. Among equals it is the first agent's, and a pause holds all that they wait for."""
     if not isinstance(worst := min(raised, key=_rank), Pause):
         return worst
-    return Pause(list({item.id: item for why in raised if isinstance(why, Pause) for item in why.pending}.values()))
+    return joined_pause(raised)
 
 
 def _rank(why: Exception) -> int:
     """A write in doubt goes to a person whatever else happened. No retry is offered if another failure is final."""
     match why:
         case Pause():
-            return 0 if any(item.kind == "in_doubt" for item in why.pending) else 6
+            return 0 if is_doubt(why) else 6
         case Stopped():
             return 5
         case StepFailed():

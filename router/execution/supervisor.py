@@ -15,7 +15,7 @@ from tierroute.schemas.results import ToolCall, waits_for_batch
 from tierroute.steps.conversation.history import Conversation
 from tierroute.steps.costs.ceiling import OutputTokenRange
 from tierroute.steps.loop.turns import refusal
-from tierroute.steps.outcomes import Pause, StepFailed
+from tierroute.steps.outcomes import Pause, StepFailed, is_doubt, joined_pause
 from tierroute.steps.stop_table import Verb, verb_for
 from tierroute.steps.tools.tool import can_write
 
@@ -185,12 +185,8 @@ class Supervisor:
         await asyncio.sleep(0)  # For the callbacks of those that have just ended.
 
 
-def _is_doubt(why: BaseException) -> bool:
-    return isinstance(why, Pause) and any(item.kind == "in_doubt" for item in why.pending)
-
-
 def _is_for_a_decision(why: BaseException) -> bool:
-    return isinstance(why, Pause) and not (_is_doubt(why) or waits_for_batch(why.pending))
+    return isinstance(why, Pause) and not (is_doubt(why) or waits_for_batch(why.pending))
 
 
 def _gravest(stops: list[BaseException]) -> BaseException:
@@ -198,9 +194,9 @@ def _gravest(stops: list[BaseException]) -> BaseException:
 
     def rank(why: BaseException) -> int:
         if isinstance(why, Pause):
-            return 0 if _is_doubt(why) else 3
+            return 0 if is_doubt(why) else 3
         return 1 if not isinstance(why, StepFailed) else 2 if why.bars_models else 3
 
     if not isinstance(gravest := min(stops, key=rank), Pause):
         return gravest
-    return Pause(list({item.id: item for why in stops if isinstance(why, Pause) for item in why.pending}.values()))
+    return joined_pause(stops)

@@ -22,7 +22,7 @@ from tierroute.schemas.journal import ToolFinished
 from tierroute.schemas.messages import Block
 from tierroute.schemas.results import ToolCall
 from tierroute.steps.kinds.agent_sdk import AgentSdk
-from tierroute.steps.outcomes import Pause
+from tierroute.steps.outcomes import Pause, is_doubt
 from tierroute.steps.tools.builtin import BuiltinFailed
 from tierroute.steps.tools.sdk_builtins import AGENT, BASH, PATH_ARGUMENTS
 
@@ -134,7 +134,7 @@ class _Turn:
             if unfinished := [task for task in self._subagents if task.cancel()]:
                 await uninterrupted(asyncio.wait(unfinished))
         stops = [why for task in self._subagents if not task.cancelled() and (why := task.exception())]
-        doubts = [why for why in stops if isinstance(why, Pause) and any(p.kind == "in_doubt" for p in why.pending)]
+        doubts = [why for why in stops if is_doubt(why)]
         if doubts and not isinstance(
             error, Pause | asyncio.CancelledError
         ):  # It goes to a person whatever else failed.
