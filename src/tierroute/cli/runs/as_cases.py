@@ -17,6 +17,7 @@ from tierroute.benchmarks.cases.sampling import RunSample
 from tierroute.benchmarks.cases.server_threads import BROKEN_THREAD, ServerThreads, previous_reply
 from tierroute.benchmarks.cases.warnings import some_of
 from tierroute.cli.shared.backend import is_simulated
+from tierroute.cli.shared.option_groups import add_options
 from tierroute.cli.shared.output_files import require_writable
 from tierroute.cli.shared.stored import F
 from tierroute.cli.shared.terminal import UNPRINTABLE, say_aside, say_chunks, say_json
@@ -42,9 +43,7 @@ _OPTIONS = (
 
 
 def as_cases_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return add_options(command, _OPTIONS)
 
 
 @dataclass(frozen=True)

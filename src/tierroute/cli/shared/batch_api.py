@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 import click
 
+from tierroute.cli.shared.option_groups import add_options
 from tierroute.cli.shared.terminal import say, say_aside, say_json
 from tierroute.router.waves.job import CANCEL_POLL_SECONDS, POLL_SECONDS
 from tierroute.schemas.errors import InputError
@@ -31,9 +32,7 @@ def batch_api_options(what_it_does: str) -> Callable[[F], F]:
     ]
 
     def decorate(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
-        return command
+        return add_options(command, options)
 
     return decorate
 

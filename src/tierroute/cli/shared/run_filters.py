@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from tierroute.cli.shared.option_groups import add_options
 from tierroute.cli.shared.stored import F, tag_option
 from tierroute.router.lifecycle.archive import Archive
 from tierroute.router.store import Store
@@ -51,9 +52,7 @@ def filter_options(command: F) -> F:
 
 def router_filter_options(command: F) -> F:
     """For a command that has no use for wrapped clients' calls."""
-    for option in reversed(_FILTERS):
-        command = option(command)
-    return command
+    return add_options(command, _FILTERS)
 
 
 def chosen_runs(

@@ -10,6 +10,7 @@ from tierroute.benchmarks.compare.judge.options import Judge
 from tierroute.cli.shared.backend import BackendFlags
 from tierroute.cli.shared.flag_values import text_or_file
 from tierroute.cli.shared.loading import client_for
+from tierroute.cli.shared.option_groups import add_options
 from tierroute.cli.shared.python_names import from_python
 from tierroute.schemas.errors import InputError
 
@@ -29,9 +30,7 @@ _OPTIONS = [
 
 
 def scorer_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return add_options(command, _OPTIONS)
 
 
 def scorer_named(flags: Mapping[str, Any], backend: BackendFlags) -> Any:
