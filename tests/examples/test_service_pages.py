@@ -1,7 +1,6 @@
 """The example service's pages, served by uvicorn and used through Chromium. Every reply here is simulated."""
 
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -13,9 +12,9 @@ from pathlib import Path
 import httpx2
 import pytest
 import uvicorn
+from comparison_page import browser as browser
 from fastapi.testclient import TestClient
-from playwright.sync_api import expect, sync_playwright
-from support import skip_outside_ci
+from playwright.sync_api import expect
 
 from tierroute import Answer, Prompt, Router
 from tierroute.examples.service import Caller, create_app, sessions
@@ -34,8 +33,6 @@ CALLERS = {
 CRACKED = "AO-20117 has a cracked hinge, photo attached."
 POSTAGE = f"{CRACKED} Please refund my $8.50 postage."
 MARKUP = "</p></textarea>\"'><script>window.ran=1</script><img src=x onerror=window.ran=1>{{7*7}}" + "w" * 200
-OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-OFFLINE += ["--disable-component-update", "--disable-sync"]
 CHAT = "/chats/0123456789abcdef"
 DIES_IN = """
 import os, sys
@@ -139,14 +136,6 @@ def server():
 def site(server, tmp_path):
     yield (site := Site(*server, tmp_path / "desk.db"))
     site.records.is_open.set()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        skip_outside_ci("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE, timeout=120_000)
 
 
 @pytest.fixture
